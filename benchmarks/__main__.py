@@ -1,0 +1,21 @@
+"""Race lowkey against its peers: `python -m benchmarks [NAME...] --data DATA`."""
+
+import argparse
+import importlib
+from pathlib import Path
+
+NAMES = ["training", "drop_in", "small_images", "photos", "suspects", "loading", "features"]
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", default=NAMES, help=", ".join(NAMES))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument(
+        "--data", type=Path, required=True, help="holds cifar10/, cifar100/ and clothing/"
+    )
+    parser.add_argument("--fashion", default="fashion-mnist", help="a folder of its IDX files")
+    options = parser.parse_args()
+    for name in options.names:
+        benchmark = importlib.import_module(f"benchmarks.{name}")
+        print(f"## {benchmark.__doc__.splitlines()[0]}\n", flush=True)
+        benchmark.main(options)

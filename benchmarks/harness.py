@@ -1,0 +1,32 @@
+"""What the benchmarks share: a process for each contender, clocks and tables."""
+
+import multiprocessing
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+
+def in_process(function, *args):
+    """Call `function` in a new process, so that no contender inherits another's tuning."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def peak_memory_mb():
+    if sys.platform == "linux":  # getrusage would count the parent's peak as well
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def synchronize(device):
+    import torch
+
+    if torch.device(device).type != "cpu":
+        torch.accelerator.synchronize()
+
+
+def print_table(header, rows):
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)

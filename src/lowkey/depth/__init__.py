@@ -1,0 +1,1 @@
+"""Scheduled stochastic depth in which a dead block costs nothing."""

@@ -1,0 +1,1 @@
+"""Analyses of any model or its logits."""

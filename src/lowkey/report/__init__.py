@@ -1,0 +1,1 @@
+"""One offline page on a run or a study."""

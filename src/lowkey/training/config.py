@@ -1,0 +1,102 @@
+"""Every setting of a run. Recipes, flags and `--set` all end here."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float = float("inf")
+
+
+Count = Annotated[int, Range(0)]
+Positive = Annotated[int, Range(1)]
+Amount = Annotated[float, Range(0)]
+Share = Annotated[float, Range(0, 1)]
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    source: str = ""  # a name or an absolute path; empty for data handed over in memory
+    image_size: Annotated[int, Range(0, 2048)] = 0  # 0: small images as they are
+    validation: Amount = 0.1  # held out where the data has no `val`: a share, or from 1 a count
+    per_class: Count = 0  # images trained on; 0 for all
+    label_noise: str = "off"
+    path_column: str = ""
+    label_column: str = ""
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str = "resnet20"
+    # "head" fits a classifier on frozen pretrained features; "finetune" then trains every weight.
+    mode: Literal["scratch", "head", "finetune"] = "scratch"
+    weights: str = ""  # a local safetensors file, in place of the download
+    feature_units: Count = 0
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    epochs: Positive = 20
+    batch_size: Annotated[int, Range(2)] = 128
+    seed: Count = 0
+    device: str = "auto"
+    precision: Literal["auto", "float32", "bfloat16"] = "float32"
+    select: Literal["last", "best"] = "last"  # "best" is by validation accuracy
+    track_test: bool = False  # score the test split every epoch, for the record only
+    checkpoint_seconds: Amount = 60
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["sgd", "muon", "adamw"] = "sgd"
+    learning_rate: Amount = 0.1
+    momentum: Share = 0.9
+    weight_decay: Amount | Literal["tune"] = 5e-4
+    schedule: Literal["one-cycle", "step"] = "one-cycle"
+    warmup: Share = 0.25  # of training, for "one-cycle"
+    milestones: tuple[Share, ...] = (0.5, 0.75)  # shares of training, for "step"
+    gamma: Share = 0.1
+
+
+@dataclass(frozen=True)
+class AugmentConfig:
+    crop: Literal["off", "padded", "resized"] = "padded"
+    padding: Count = 4
+    min_area: Share = 0.08  # for "resized"
+    flip: Literal["off", "random", "alternate"] = "random"
+    policy: Literal["off", "autoaugment", "fast-autoaugment"] = "off"
+    color_jitter: Share = 0.0
+    lighting: Amount = 0.0
+    cutout: Count = 0  # the hole's side
+    mixup: Amount = 0.0  # alpha of Beta(alpha, alpha)
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    output_decay: Amount | Literal["auto", "off", "tune"] = "auto"
+    penalty: Literal["l2", "l1", "kl"] = "l2"
+    level: float | Literal["batch-mean", "epoch-mean"] = 1e-3
+    schedule: Literal["constant", "linear-up", "linear-down", "warm-up"] = "constant"
+    label_smoothing: Share = 0.0
+    confidence_penalty: Amount = 0.0
+
+
+@dataclass(frozen=True)
+class DepthConfig:
+    schedule: str = "off"
+    scaling: Literal["auto", "train", "eval"] = "auto"
+    mode: Literal["batch", "sample"] = "batch"
+    progress: Literal["step", "epoch"] = "step"  # how often the schedule advances
+
+
+@dataclass(frozen=True)
+class Config:
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    depth: DepthConfig = field(default_factory=DepthConfig)
