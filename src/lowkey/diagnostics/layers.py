@@ -1,0 +1,99 @@
+"""Inside a model: its weights and its active units, Figures 4 and 5 of the Output Decay paper."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lowkey.errors import InapplicableError
+
+# ReLU stops at 0, and its smooth relatives (GELU, SiLU, ELU) above -1.
+_RECTIFIER_FLOOR = -1.0
+
+
+class WeightHistogram(NamedTuple):
+    layer: str
+    edges: Tensor
+    counts: Tensor
+    std: float
+
+
+class ActiveUnits(NamedTuple):
+    counts: Tensor  # (height, width): channels above 0 at each position, averaged over images
+    channels: int
+
+
+def weight_histograms(model: nn.Module, bins: int = 60) -> dict[str, WeightHistogram]:
+    """Histograms under the keys `early`, `middle`, `last` (convolutions) and `classifier`.
+
+    Layers are taken in the order in which the model defines them. Only the classifier is
+    returned for a model with fewer than three convolutions, such as a ViT.
+    """
+    classifier = final_layer(model)
+    names = {module: name for name, module in model.named_modules()}
+    convolutions = [
+        module
+        for module, name in names.items()
+        if isinstance(module, nn.Conv2d)
+        and module is not classifier
+        and not {"shortcut", "downsample"} & set(name.split("."))
+    ]
+    chosen: dict[str, nn.Linear | nn.Conv2d] = {}
+    if len(convolutions) >= 3:
+        middle = convolutions[len(convolutions) // 2]
+        chosen = {"early": convolutions[0], "middle": middle, "last": convolutions[-1]}
+    chosen["classifier"] = classifier
+    return {role: _histogram(names[layer], layer.weight, bins) for role, layer in chosen.items()}
+
+
+def _histogram(layer: str, weight: Tensor, bins: int) -> WeightHistogram:
+    values = weight.detach().float().cpu().flatten()
+    reach = values.abs().max().item() or 1.0
+    edges = torch.linspace(-reach, reach, bins + 1)
+    counts = values.histc(bins, -reach, reach).long()
+    return WeightHistogram(layer, edges, counts, values.std(correction=0).item())
+
+
+def final_layer(model: nn.Module) -> nn.Linear | nn.Conv2d:
+    """The layer that makes the logits: the last one with weights, in timm's head if there is one."""
+    head = model.get_classifier() if hasattr(model, "get_classifier") else None  # type: ignore[operator]
+    searched = head if isinstance(head, nn.Module) else model
+    layers = [module for module in searched.modules() if isinstance(module, nn.Linear | nn.Conv2d)]
+    if not layers:
+        raise InapplicableError("The model has no linear classifier.")
+    return layers[-1]
+
+
+def active_units(model: nn.Module, images: Tensor, layer: nn.Module | None = None) -> ActiveUnits:
+    """Equation 3: how many channels of the last feature map are above 0 at each position.
+
+    `images` is a batch as the model takes it. The map is the output of `layer` if given, else of
+    `model.forward_features`, else the input of the model's last adaptive pooling.
+    """
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            feature_map = _feature_map(model.eval(), images, layer)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    if not isinstance(feature_map, Tensor) or feature_map.ndim != 4:
+        raise InapplicableError("The model does not end on a convolutional feature map.")
+    if layer is None and feature_map.min() < _RECTIFIER_FLOOR:
+        raise InapplicableError("No rectifier switches off the units of the last feature map.")
+    return ActiveUnits((feature_map > 0).sum(1).float().mean(0).cpu(), feature_map.shape[1])
+
+
+def _feature_map(model: nn.Module, images: Tensor, layer: nn.Module | None) -> object:
+    if layer is None and hasattr(model, "forward_features"):
+        return model.forward_features(images)  # type: ignore[operator]
+    seen: list[Tensor] = []
+    if layer is not None:
+        hook = layer.register_forward_hook(lambda _, __, output: seen.append(output))
+    elif pools := [m for m in model.modules() if isinstance(m, nn.AdaptiveAvgPool2d)]:
+        hook = pools[-1].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    else:
+        raise InapplicableError("Pass the layer that makes the last feature map as `layer`.")
+    with hook:
+        model(images)
+    return seen[-1] if seen else None

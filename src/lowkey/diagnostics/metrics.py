@@ -1,0 +1,147 @@
+"""Accuracy and calibration, from logits of shape (images, classes) and integer labels."""
+
+import math
+from statistics import NormalDist
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+ECE_BINS = 15
+_CHUNK_LOGITS = 2**19  # keeps the float64 copies within the processor's cache
+
+
+class Outcomes(NamedTuple):
+    """How each image fared. Every field is a CPU tensor with an entry an image."""
+
+    predicted: Tensor
+    confidence: Tensor
+    correct: Tensor
+    in_top5: Tensor
+    nll: Tensor
+    brier: Tensor
+
+    def score(self) -> dict[str, float]:
+        return {
+            "accuracy": self.correct.double().mean().item(),
+            "top5_accuracy": self.in_top5.double().mean().item(),
+            "ece": reliability(self.confidence, self.correct, ECE_BINS).ece,
+            "nll": self.nll.mean().item(),
+            "brier": self.brier.mean().item(),
+            "count": len(self.correct),
+        }
+
+
+class Reliability(NamedTuple):
+    """An entry a bin. The means of an empty bin are NaN."""
+
+    counts: Tensor
+    confidence: Tensor
+    accuracy: Tensor
+
+    @property
+    def ece(self) -> float:
+        """The gap between confidence and accuracy, averaged over images."""
+        gaps = (self.confidence - self.accuracy).abs()
+        return ((gaps * self.counts).nansum() / self.counts.sum()).item()
+
+
+class Coverage(NamedTuple):
+    """An entry for each distinct confidence, highest first."""
+
+    threshold: Tensor
+    kept: Tensor  # the share of images whose confidence is at least the threshold
+    accuracy: Tensor  # on those images
+
+
+class ClassScores(NamedTuple):
+    """An entry a class. A score with nothing to divide by is NaN."""
+
+    images: Tensor
+    precision: Tensor
+    recall: Tensor
+    f1: Tensor
+
+
+def score(logits: Tensor, labels: Tensor, temperature: float = 1.0) -> dict[str, float]:
+    """`accuracy`, `top5_accuracy`, `ece`, `nll`, `brier` and `count` of `softmax(logits / T)`.
+
+    ECE is top-label, over 15 equal bins. The Brier score sums over classes, so it runs to 2.
+
+    >>> scores = score(torch.tensor([[0.8, 0.2], [0.6, 0.4]]).log(), torch.tensor([0, 0]))
+    >>> scores["accuracy"], round(scores["ece"], 3), round(scores["brier"], 3)
+    (1.0, 0.3, 0.2)
+    """
+    return outcomes(logits, labels, temperature).score()
+
+
+def outcomes(logits: Tensor, labels: Tensor, temperature: float = 1.0) -> Outcomes:
+    """What `score` averages, image by image."""
+    logits, labels = torch.as_tensor(logits).detach().cpu(), torch.as_tensor(labels).cpu()
+    if logits.ndim != 2 or labels.shape != logits.shape[:1] or not logits.numel():
+        raise ValueError(
+            "Expected logits of shape (images, classes) and a label for each of one or more "
+            f"images; got shapes {tuple(logits.shape)} and {tuple(labels.shape)}."
+        )
+    if labels.is_floating_point() or labels.min() < 0 or labels.max() >= logits.shape[1]:
+        raise ValueError(f"Labels must be integers from 0 to {logits.shape[1] - 1}.")
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"The temperature must be positive and finite, not {temperature}.")
+    rows = max(1, _CHUNK_LOGITS // logits.shape[1])
+    chunks = [
+        _outcomes(chunk.double() / temperature, given)
+        for chunk, given in zip(logits.split(rows), labels.long().split(rows), strict=True)
+    ]
+    return Outcomes(*(torch.cat(field) for field in zip(*chunks, strict=True)))
+
+
+def _outcomes(logits: Tensor, labels: Tensor) -> Outcomes:
+    log_probabilities = logits.log_softmax(1)
+    top, predicted = log_probabilities.max(1)
+    true = log_probabilities.gather(1, labels[:, None])
+    correct = predicted == labels
+    best_five = logits.topk(min(5, logits.shape[1])).indices
+    in_top5 = correct | (best_five == labels[:, None]).any(1)  # `topk` breaks ties its own way
+    errors = log_probabilities.exp().scatter_(1, labels[:, None], true.expm1())
+    return Outcomes(predicted, top.exp(), correct, in_top5, -true[:, 0], errors.square_().sum(1))
+
+
+def reliability(confidence: Tensor, correct: Tensor, bins: int = 25) -> Reliability:
+    """The data of a reliability diagram. Bins are `(low, high]`, and the first also holds 0."""
+    confidence, correct = torch.as_tensor(confidence).double(), torch.as_tensor(correct).double()
+    index = torch.bucketize(confidence, torch.arange(1, bins).to(confidence) / bins)
+    counts = index.bincount(minlength=bins)
+    return Reliability(
+        counts, index.bincount(confidence, bins) / counts, index.bincount(correct, bins) / counts
+    )
+
+
+def coverage(confidence: Tensor, correct: Tensor) -> Coverage:
+    """Accuracy against the share of images kept, for every threshold that can be told apart."""
+    ordered, order = torch.as_tensor(confidence).sort(descending=True)
+    threshold, ties = ordered.unique_consecutive(return_counts=True)
+    kept = ties.cumsum(0)
+    right = torch.as_tensor(correct)[order].double().cumsum(0)[kept - 1]
+    return Coverage(threshold, kept.double() / len(ordered), right / kept)
+
+
+def confusion_matrix(predicted: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """Counts of images, with a row for each label and a column for each prediction."""
+    cells = torch.as_tensor(labels).long() * classes + torch.as_tensor(predicted)
+    return cells.bincount(minlength=classes**2).view(classes, classes)
+
+
+def class_scores(predicted: Tensor, labels: Tensor, classes: int) -> ClassScores:
+    """Precision, recall and F1 of each class."""
+    predicted, labels = torch.as_tensor(predicted), torch.as_tensor(labels)
+    images, guesses = labels.bincount(minlength=classes), predicted.bincount(minlength=classes)
+    right = labels[predicted == labels].bincount(minlength=classes).double()
+    return ClassScores(images, right / guesses, right / images, 2 * right / (images + guesses))
+
+
+def accuracy_interval(accuracy: float, count: float, level: float = 0.95) -> tuple[float, float]:
+    """Wilson's interval for an accuracy measured on `count` independent images."""
+    weight = NormalDist().inv_cdf((1 + level) / 2) ** 2 / count
+    centre = accuracy + weight / 2
+    reach = math.sqrt(weight * accuracy * (1 - accuracy) + weight**2 / 4)
+    return max(0.0, (centre - reach) / (1 + weight)), min(1.0, (centre + reach) / (1 + weight))
