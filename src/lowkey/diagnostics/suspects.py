@@ -1,0 +1,84 @@
+"""Training images whose labels are likely wrong, worst first."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lowkey.diagnostics.calibration import Calibration
+
+MIN_NOISE_RATE = 0.02  # a few wrong labels can hide in a set that shows no noise
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """Positions in the training set, the class each looks like, and scores from 0 to 1."""
+
+    indices: Tensor
+    suggested: Tensor
+    scores: Tensor
+
+
+def rank_suspects(log_odds: Tensor, suggested: Tensor, labels: Tensor) -> Suspects:
+    """The images whose `log_odds` of a wrong label are positive."""
+    # Nothing can vouch for the only image of a class.
+    has_peers = labels.bincount()[labels] > 1
+    indices = ((log_odds > 0) & (suggested != labels) & has_peers).nonzero()[:, 0]
+    indices = indices[log_odds[indices].argsort(descending=True, stable=True)]
+    return Suspects(indices, suggested[indices], log_odds[indices].sigmoid())
+
+
+def suspects_from_logits(logits: Tensor, labels: Tensor, calibration: Calibration) -> Suspects:
+    """From out-of-fold logits. The score is the probability that the label is wrong."""
+    logits, labels = logits.cpu(), labels.cpu()
+    rate = max(calibration.noise_rate, MIN_NOISE_RATE)
+    prior = torch.tensor(rate / (1 - rate) / (logits.shape[1] - 1)).log()
+    against = [
+        _against(part / calibration.temperature, given).logsumexp(1)
+        for part, given in zip(logits.split(4096), labels.split(4096), strict=True)
+    ]
+    return rank_suspects(torch.cat(against) + prior, logits.argmax(1), labels)
+
+
+class TrainingDynamics:
+    """Each image's mean margin over training (Pleiss et al., arXiv 2001.10528).
+
+    A network can memorise a wrong label, but only after the image's look-alikes have pulled it
+    towards its true class for most of training.
+    """
+
+    def __init__(self, count: int, device: torch.device | str) -> None:
+        self.visits = torch.zeros(count, device=device)
+        self.deficits = torch.zeros(count, device=device)
+        # A running majority vote names the usual rival without a count for every class.
+        self.rivals = torch.zeros(count, dtype=torch.int64, device=device)
+        self.votes = torch.zeros(count, device=device)
+
+    @torch.no_grad()
+    def update(self, indices: Tensor, logits: Tensor, labels: Tensor) -> None:
+        """Record a batch, or a whole epoch, of distinct images."""
+        indices = indices.to(self.visits.device, non_blocking=True)
+        deficit, rival = _against(logits, labels).max(1)
+        self.visits[indices] += 1
+        self.deficits[indices] += deficit
+        weight = self.visits[indices]  # later opinions are better informed
+        votes = self.votes[indices] + torch.where(rival == self.rivals[indices], weight, -weight)
+        self.rivals[indices] = torch.where(votes < 0, rival, self.rivals[indices])
+        self.votes[indices] = votes.abs()
+
+    def suspects(self, labels: Tensor) -> Suspects:
+        deficits = (self.deficits / self.visits.clamp(min=1)).cpu()
+        return rank_suspects(deficits, self.rivals.cpu(), labels.cpu())
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in vars(self).items():
+            tensor.copy_(state[name])
+
+
+def _against(logits: Tensor, labels: Tensor) -> Tensor:
+    """By how much each other class beats the label; minus infinity for the label itself."""
+    logits, column = logits.float(), labels[:, None]
+    return (logits - logits.gather(1, column)).scatter_(1, column, -torch.inf)

@@ -1,0 +1,164 @@
+"""timm's networks as backbones, and their pretrained weights."""
+
+import difflib
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import safetensors
+import safetensors.torch
+import timm
+import torch
+import torch.nn.functional as F
+from timm.models import PretrainedCfg
+from torch import Tensor, nn
+
+from lowkey.console import note
+from lowkey.errors import InapplicableError, UsageError
+from lowkey.models.network import ModelSpec
+
+
+class NormalizedHead(nn.Linear):
+    """A linear classifier on features that are centred and then brought to one length.
+
+    That length is the root of their number, as after a LayerNorm, so the weights have the size
+    of the backbone's and one learning rate fine-tunes both.
+    """
+
+    centre: Tensor
+
+    def __init__(self, features: int, classes: int) -> None:
+        super().__init__(features, classes)
+        self.register_buffer("centre", torch.zeros(features))
+        self.length = features**0.5
+
+    def directions(self, features: Tensor) -> Tensor:
+        return F.normalize(features.float() - self.centre, dim=-1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(self.length * self.directions(features))
+
+
+class TimmNetwork(nn.Module):
+    """A timm model without its classifier, and a head."""
+
+    def __init__(self, backbone: Any, width: int, spec: ModelSpec) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.neck = nn.Linear(width, spec.feature_units) if spec.feature_units else nn.Identity()
+        head = NormalizedHead if spec.normalized_head else nn.Linear
+        self.head = head(spec.feature_units or width, spec.classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(images))
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        feature_map: Tensor = self.backbone.forward_features(images)
+        return feature_map
+
+    def forward_head(self, feature_map: Tensor, pre_logits: bool = False) -> Tensor:
+        features: Tensor = self.neck(self.backbone.forward_head(feature_map, pre_logits=True))
+        return features if pre_logits else self.head(features)
+
+    def get_classifier(self) -> nn.Module:
+        return self.head
+
+
+def build_timm(spec: ModelSpec) -> TimmNetwork:
+    """The network with random weights. Nothing is downloaded."""
+    if spec.normalized_head and spec.feature_units:
+        raise InapplicableError(
+            "model.feature_units adds a layer that pretrained weights lack. "
+            "Leave it out, or train from scratch with --set model.mode=scratch."
+        )
+    config = _config(spec.name)
+    try:
+        backbone = _create(spec, config).eval()
+        with torch.no_grad():
+            blank = torch.zeros(1, spec.channels, *spec.image_size)
+            features = backbone.forward_head(backbone.forward_features(blank), pre_logits=True)
+    except (AssertionError, RuntimeError, ValueError) as error:
+        raise UsageError(
+            f"{spec.name} cannot take images of {spec.image_size[0]}×{spec.image_size[1]} px "
+            f"({error}). Try --image-size {config.input_size[-1]}."
+        ) from error
+    return TimmNetwork(backbone.train(), features.shape[1], spec)
+
+
+def load_pretrained(model: nn.Module, spec: ModelSpec, weights: str = "") -> None:
+    """Fill the backbone from the safetensors file `weights`, or else with the published weights."""
+    config = _config(spec.name)
+    path = Path(weights).expanduser() if weights else _published_weights(spec.name, config)
+    try:
+        state = safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UsageError(f"Cannot read {path} as a safetensors file: {error}") from error
+    overlay: dict[str, Any] = {"state_dict": state, "custom_load": False}
+    if weights:
+        # When timm drops a classifier it also forgives missing weights, and leaves them random.
+        # With the classifier already gone, it is strict.
+        layers = config.classifier or ()
+        for layer in [layers] if isinstance(layers, str) else layers:
+            state.pop(f"{layer}.weight", None)
+            state.pop(f"{layer}.bias", None)
+        overlay |= {"num_classes": 0, "label_offset": 0}
+    try:
+        # Only a model that timm builds gets its weights fitted to the image size and channels.
+        with torch.random.fork_rng(devices=[]):
+            donor = _create(spec, config, pretrained=True, pretrained_cfg_overlay=overlay)
+    except (RuntimeError, KeyError, ValueError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise UsageError(f"{path} does not hold weights for {spec.name}: {cause}") from error
+    model.get_submodule("backbone").load_state_dict(donor.state_dict())
+
+
+def pretrained_input(name: str) -> tuple[int, float, tuple[float, ...], tuple[float, ...]]:
+    """The image size, crop share, mean and standard deviation that the weights expect."""
+    config = _config(name)
+    return config.input_size[-1], min(config.crop_pct, 1.0), config.mean, config.std
+
+
+def _config(name: str) -> PretrainedCfg:
+    """Look a name up in timm's own registry, the only source: `hf-hub:` and paths are refused."""
+    bare = name.removeprefix("timm/")
+    known = [*timm.list_models(), *timm.list_models(include_tags=True)]
+    if bare not in known:
+        nearest = difflib.get_close_matches(bare, known, n=1)
+        hint = f"Did you mean 'timm/{nearest[0]}'?" if nearest else "timm.list_models() has them."
+        raise UsageError(f"Unknown model {name!r}: timm has none of that name. {hint}")
+    return timm.models.get_pretrained_cfg(bare) or PretrainedCfg()
+
+
+def _create(spec: ModelSpec, config: PretrainedCfg, **options: Any) -> Any:
+    if config.fixed_input_size:
+        height, width = spec.image_size
+        options["img_size"] = height if height == width else (height, width)
+    name = spec.name.removeprefix("timm/")
+    return timm.create_model(name, num_classes=0, in_chans=spec.channels, **options)
+
+
+def _published_weights(name: str, config: PretrainedCfg) -> Path:
+    """The file in Hugging Face's cache. The network is asked only if it is not there."""
+    ways_on = (
+        "name a safetensors file with --set model.weights=FILE; or train from random weights, "
+        "which needs far more images, with --recipe small --image-size 64."
+    )
+    if not config.hf_hub_id:
+        raise UsageError(f"timm publishes no weights for {name}. Choose another model; {ways_on}")
+    repository = config.hf_hub_id
+    original = config.hf_hub_filename or "model.safetensors"
+    file = str(Path(original.replace("pytorch_model", "model")).with_suffix(".safetensors"))
+    cached = huggingface_hub.try_to_load_from_cache(repository, file)
+    if isinstance(cached, str):
+        return Path(cached)
+    note(f"Downloading the weights of {name}.")
+    try:
+        # One request first: the download itself would retry a dead network for a long time.
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repository, file))
+        return Path(huggingface_hub.hf_hub_download(repository, file))
+    except Exception as error:  # the client's network errors share no base class
+        raise UsageError(
+            f"The pretrained weights of {name} are not cached and could not be downloaded "
+            f"({type(error).__name__}). Connect to the network and run this again; fetch "
+            f"https://huggingface.co/{repository}/resolve/main/{file} elsewhere and {ways_on}"
+        ) from error
