@@ -55,7 +55,7 @@ def _histogram(layer: str, weight: Tensor, bins: int) -> WeightHistogram:
 
 
 def final_layer(model: nn.Module) -> nn.Linear | nn.Conv2d:
-    """The layer that makes the logits: the last one with weights, in timm's head if there is one."""
+    """The last linear layer or convolution, within `model.get_classifier()` if there is one."""
     head = model.get_classifier() if hasattr(model, "get_classifier") else None  # type: ignore[operator]
     searched = head if isinstance(head, nn.Module) else model
     layers = [module for module in searched.modules() if isinstance(module, nn.Linear | nn.Conv2d)]

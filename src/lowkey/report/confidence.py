@@ -1,0 +1,80 @@
+"""Reliability diagrams, and accuracy against the share of images kept."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from lowkey.diagnostics.metrics import Outcomes, coverage, reliability
+from lowkey.report.blocks import Block, Chart, LeftOut, Table
+from lowkey.report.canvas import GREY, canvas, whole_numbers
+from lowkey.report.reading import Subject, legend_of, scored
+
+BINS = 25
+NO_HELD_OUT = "No images were held out."
+
+
+def confidence_blocks(subjects: Sequence[Subject]) -> Iterator[Block]:
+    for subject in subjects:
+        if not subject.held_out:
+            yield LeftOut(subject.titled("Calibration"), NO_HELD_OUT)
+    if not (runs := scored(subjects)):
+        return
+    raw = [(subject, held_out.raw) for subject, held_out in runs]
+    scaled = [(subject, held_out.scaled) for subject, held_out in runs]
+    yield _reliability(raw, "before", "The network's own softmax.")
+    yield _reliability(scaled, "after", "What lowkey predict returns.")
+    yield _coverage(scaled)
+    rows = []
+    for subject, held_out in runs:
+        before, after = held_out.raw.score(), held_out.scaled.score()
+        changes = [f"{before[key]:.3f} → {after[key]:.3f}" for key in ("ece", "nll", "brier")]
+        rows.append([subject.label, f"{subject.summary['temperature']:.3g}", *changes])
+    yield Table(
+        "Before → after temperature scaling",
+        ["Run", "Temperature", "ECE", "NLL", "Brier score"],
+        rows,
+        "Lower is better. ECE is top-label, over 15 equal bins.",
+    )
+
+
+def _reliability(runs: Sequence[tuple[Subject, Outcomes]], when: str, meaning: str) -> Chart:
+    legend = legend_of([subject for subject, _ in runs])
+    figure, axes = canvas("", "Accuracy (%)", legend, bottom=1.25, height=2.1)
+    counts = axes.inset_axes((0, -0.35, 1, 0.26), xlabel="Confidence (%)", ylabel="Images")
+    axes.plot([0, 100], [0, 100], color=GREY, linewidth=1, linestyle="--")
+    for subject, result in runs:
+        bins = reliability(result.confidence, result.correct, BINS)
+        filled = bins.counts > 0
+        x, y = 100 * bins.confidence[filled].numpy(), 100 * bins.accuracy[filled].numpy()
+        areas = 6 + 60 * (bins.counts[filled] / bins.counts.max()).sqrt().numpy()
+        colour = subject.style["color"]
+        axes.plot(x, y, color=colour, linewidth=0.8, alpha=0.5)
+        axes.scatter(x, y, areas, linewidths=0, zorder=3, clip_on=False, **subject.style)
+        edges = np.linspace(0, 100, BINS + 1)
+        counts.stairs(bins.counts.numpy(), edges, color=colour, fill=subject.alone)
+    axes.set(xlim=(0, 100), ylim=(0, 100))
+    axes.tick_params(labelbottom=False)
+    counts.set_xlim(0, 100)
+    counts.yaxis.set_major_locator(whole_numbers(2))
+    caption = f"{meaning} Points below the diagonal are too sure; larger ones hold more images."
+    return Chart(f"reliability-{when}", f"Reliability {when} temperature scaling", caption, figure)
+
+
+def _coverage(runs: Sequence[tuple[Subject, Outcomes]]) -> Chart:
+    legend = legend_of([subject for subject, _ in runs])
+    figure, axes = canvas("Images kept (%)", "Accuracy on them (%)", legend, height=2.83)
+    caption = "Answering only where the confidence is above a threshold, which rises to the left."
+    for subject, result in runs:
+        threshold, kept, accuracy = (v.numpy() for v in coverage(result.confidence, result.correct))
+        # The first few images would swing the curve over the whole axis.
+        drawn = np.unique(np.searchsorted(kept, np.linspace(0.05, 1, 191)))
+        every = max(1, len(drawn) // 5)
+        axes.plot(100 * kept[drawn], 100 * accuracy[drawn], markevery=every, **subject.style)
+        if subject.alone:
+            for level in (0.5, 0.9):
+                if (last := int((threshold >= level).sum()) - 1) >= 0:
+                    caption += f" At {level:.0%}, it keeps {kept[last]:.0%}"
+                    caption += f" and scores {accuracy[last]:.1%}."
+    axes.set_xlim(0, 102)
+    axes.set_ylim(max(-1, min(axes.get_ylim()[0], 95)), 100.5)
+    return Chart("coverage", "Accuracy against images kept", caption, figure)

@@ -1,0 +1,215 @@
+"""The page's opening: how good the model is, whether to trust it, and what to look at next."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from lowkey.diagnostics.metrics import (
+    ECE_BINS,
+    Outcomes,
+    accuracy_interval,
+    confusion_matrix,
+    reliability,
+)
+from lowkey.report.blocks import Finding, Table, counted
+from lowkey.report.reading import HeldOut, Subject, scored
+
+SURE = 0.9
+CLOSE_ENOUGH = 0.03  # an ECE below this matters to few uses
+FEW_IMAGES = 30
+GOOD, TRUST, NEXT = "How good is it?", "Can its confidence be trusted?", "What to look at next"
+
+
+def run_findings(subject: Subject) -> list[Finding]:
+    held_out = subject.held_out
+    if held_out is None:
+        return [
+            Finding(GOOD, ["Not known: no images were held out from training."]),
+            Finding(TRUST, ["Not known. No temperature could be fitted without held-out images."]),
+            Finding(NEXT, ["Score it on new images with lowkey evaluate.", *_data_advice(subject)]),
+        ]
+    advice = [*_worst_confusion(subject, held_out), *_data_advice(subject)]
+    return [
+        _quality(subject, held_out),
+        _trust(subject, held_out),
+        Finding(NEXT, advice or ["Try it on images from where it will be used: lowkey evaluate."]),
+    ]
+
+
+def _label_doubt(subject: Subject, held_out: HeldOut) -> str:
+    """Why the held-out labels may be wrong, or nothing if there is no sign of that."""
+    rate = subject.summary["noise_rate"]
+    if subject.run.config["data"]["label_noise"] != "off":
+        return "Noise was injected into these labels" if held_out.split == "val" else ""
+    if not rate:
+        return ""
+    if held_out.split == "val":
+        return f"About {rate:.0%} of these labels look wrong"
+    return f"About {rate:.0%} of the validation labels look wrong, and the test labels may be alike"
+
+
+def _quality(subject: Subject, held_out: HeldOut) -> Finding:
+    count, right = len(held_out.labels), int(held_out.scaled.correct.sum())
+    low, high = accuracy_interval(right / count, count)
+    doubt = _label_doubt(subject, held_out)
+    verb = "agrees with the label on" if doubt else "is right on"
+    commonest = int(held_out.labels.bincount().max()) / count
+    sentences = [
+        f"It {verb} {right:,} of {counted(count, held_out.name + ' image')}. "
+        f"On more images like them, expect {low:.1%} to {high:.1%} (95% interval).",
+        f"Always naming the commonest class would score {commonest:.1%}.",
+    ]
+    if doubt:
+        sentences.append(f"{doubt}. Wrong labels make a good model look worse than it is.")
+    if held_out.split == "val":
+        sentences.append("There was no test split.")
+        if subject.summary["mode"] == "head" or subject.run.config["train"]["select"] == "best":
+            sentences.append("These images also helped to choose the model, which flatters it.")
+    unit = "agreement with the labels" if doubt else f"{held_out.name} accuracy"
+    return Finding(GOOD, sentences, f"{right / count:.1%}", unit)
+
+
+def _trust(subject: Subject, held_out: HeldOut) -> Finding:
+    result = held_out.scaled
+    ece, chance = result.score()["ece"], _chance_ece(result)
+    confidence, accuracy = float(result.confidence.mean()), float(result.correct.double().mean())
+    doubt = _label_doubt(subject, held_out)
+    if doubt and ece > CLOSE_ENOUGH:
+        verdict = "These labels cannot tell: against wrong ones, a sound model looks too sure."
+    elif len(result.correct) < FEW_IMAGES or (ece <= chance and chance > 2 * CLOSE_ENOUGH):
+        verdict = "These images are too few to tell closely."
+    elif ece <= CLOSE_ENOUGH:
+        verdict = "Yes, on images like these."
+    elif ece <= chance:
+        verdict = "As far as these images show."
+    elif abs(confidence - accuracy) < ece / 2:
+        verdict = "Only roughly: it is too sure of some images and too unsure of others."
+    else:
+        verdict = f"Only roughly: it is too {'sure' if confidence > accuracy else 'unsure'}."
+    sentences = [
+        verdict,
+        f"Its mean confidence is {confidence:.1%}, for a score of {accuracy:.1%}.",
+    ]
+    if CLOSE_ENOUGH < ece <= chance:
+        sentences.append(f"Chance alone can leave a gap of {100 * chance:.1f} points here.")
+    if len(sure := result.correct[result.confidence >= SURE]):
+        sentences.append(
+            f"It is at least {SURE:.0%} sure of {counted(len(sure), 'image')}, "
+            f"and matches the label on {int(sure.sum()):,} of them."
+        )
+    if held_out.split == "val" and subject.summary["temperature"] != 1:
+        sentences.append("Its temperature was fitted on these same images.")
+    return Finding(TRUST, sentences, f"{100 * ece:.1f} points", "calibration error (ECE)")
+
+
+def _chance_ece(result: Outcomes) -> float:
+    """An ECE that a perfectly calibrated model seldom exceeds on this many images.
+
+    Each bin's gap is then near normal, so the ECE is a sum of half-normals: this is its mean plus
+    two standard deviations.
+    """
+    bins = reliability(result.confidence, result.correct, ECE_BINS)
+    variances = (bins.counts * bins.confidence * (1 - bins.confidence)).nan_to_num()
+    mean = math.sqrt(2 / math.pi) * float(variances.sqrt().sum())
+    return (mean + 2 * math.sqrt((1 - 2 / math.pi) * float(variances.sum()))) / len(result.correct)
+
+
+def _worst_confusion(subject: Subject, held_out: HeldOut) -> list[str]:
+    classes = subject.classes
+    matrix = confusion_matrix(held_out.scaled.predicted, held_out.labels, len(classes))
+    totals = matrix.sum(1)
+    label, predicted = divmod(int(matrix.fill_diagonal_(0).argmax()), len(classes))
+    sentences = []
+    if (count := int(matrix[label, predicted])) > 1:
+        sentences.append(
+            f"Its commonest mistake is to take “{classes[label]}” for “{classes[predicted]}”: "
+            f"{count:,} of {int(totals[label]):,} images."
+        )
+    if matrix.any():
+        sentences.append("The pictures below show the mistakes that it is surest of.")
+    if unseen := int((totals == 0).sum()):
+        sentences.append(f"No {held_out.name} image checks {counted(unseen, 'class', 'classes')}.")
+    return sentences
+
+
+def _data_advice(subject: Subject) -> list[str]:
+    sentences = []
+    if count := subject.summary["suspect_count"]:
+        sentences.append(
+            f"Check {counted(count, 'training label')} that may be wrong: suspects.csv."
+        )
+    if skipped := subject.summary["skipped"]:
+        count = skipped if isinstance(skipped, int) else len(skipped)
+        sentences.append(f"{counted(count, 'file')} could not be used: lowkey inspect says why.")
+    return sentences
+
+
+def comparison_findings(subjects: Sequence[Subject]) -> list[Finding]:
+    runs = scored(subjects)
+    advice = Finding(
+        NEXT,
+        [
+            "The figures below overlay the runs.",
+            "One run of each cannot tell a method from a lucky seed: lowkey compare can.",
+        ],
+    )
+    if len(runs) < 2 or not all(_same_images(runs[0], run) for run in runs):
+        reason = "The runs were not scored on the same images, so their scores do not rank them."
+        return [Finding("Which is best?", [reason]), advice]
+    scores = [(subject.label, held_out.scaled.score()) for subject, held_out in runs]
+    (first, best), (second, runner_up) = sorted(scores, key=lambda s: -s[1]["accuracy"])[:2]
+    (closest, low), *_, (farthest, high) = sorted(scores, key=lambda s: s[1]["ece"])
+    bounds = accuracy_interval(best["accuracy"], best["count"])
+    quality = [
+        f"On {counted(best['count'], runs[0][1].name + ' image')}, {first} scores "
+        f"{best['accuracy']:.1%} (95% interval {bounds[0]:.1%} to {bounds[1]:.1%}), "
+        f"and {second} {runner_up['accuracy']:.1%}."
+    ]
+    trust = [
+        f"Confidence misses accuracy by {100 * low['ece']:.1f} points on average for {closest}, "
+        f"and by {100 * high['ece']:.1f} for {farthest}."
+    ]
+    if doubt := next(filter(None, (_label_doubt(*run) for run in runs)), ""):
+        quality.append(f"{doubt}, which lowers the scores.")
+        trust.append("Against wrong labels, a sound model looks too sure.")
+    return [
+        Finding("Which is best?", quality, f"{best['accuracy']:.1%}", "highest accuracy"),
+        Finding(TRUST, trust, f"{100 * low['ece']:.1f} points", "lowest calibration error (ECE)"),
+        advice,
+    ]
+
+
+def _same_images(one: tuple[Subject, HeldOut], other: tuple[Subject, HeldOut]) -> bool:
+    return (
+        one[0].classes == other[0].classes
+        and one[1].names == other[1].names
+        and torch.equal(one[1].labels, other[1].labels)
+    )
+
+
+def run_table(subjects: Sequence[Subject]) -> Table:
+    header = ["Run", "Model", "Output Decay β", "Depth", "Epoch", "Training", "Scored on"]
+    header += ["Accuracy", "Mean |output|"]
+    rows = []
+    for subject in subjects:
+        summary, held_out = subject.summary, subject.held_out
+        scores = ["nothing", "–", "–"]
+        if held_out:
+            scores = [
+                f"{len(held_out.labels):,} {held_out.name}",
+                f"{held_out.scaled.correct.double().mean():.2%}",
+                f"{held_out.mean_abs_output:.3g}",
+            ]
+        rows.append(
+            [
+                subject.label,
+                summary["model"],
+                f"{summary['output_decay']:.3g}" if summary["output_decay"] else "off",
+                summary["depth"]["schedule"] if summary["depth"] else "constant",
+                f"{summary['selected_epoch']} of {len(subject.epochs)}" if subject.epochs else "–",
+                f"{summary['train_seconds']:,.1f} s",
+                *scores,
+            ]
+        )
+    return Table("", header, rows)

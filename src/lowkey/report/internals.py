@@ -1,0 +1,119 @@
+"""Weights, active units and features, from the evidence that each run saved."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from lowkey.report.blocks import Block, Chart, LeftOut, counted
+from lowkey.report.canvas import WIDTH, canvas, series, shorten, whole_numbers
+from lowkey.report.reading import Subject, legend_of
+
+LAYERS = {
+    "early": "First convolution",
+    "middle": "Middle convolution",
+    "last": "Last convolution",
+    "classifier": "Classifier",
+}
+MAX_BARS = 16  # along each side
+NOT_RECORDED = "The run's folder does not record them."
+
+
+def internal_blocks(subjects: Sequence[Subject]) -> Iterator[Block]:
+    yield from _weight_blocks(subjects)
+    for key, title, draw in (
+        ("active_units", "Active units", _units),
+        ("features", "Features", _plane),
+    ):
+        for subject in subjects:
+            missing = NOT_RECORDED if subject.held_out else "No images were held out."
+            found = subject.evidence.get(key, missing)
+            if isinstance(found, str):
+                yield LeftOut(subject.titled(title), found)
+            else:
+                yield draw(subject, found)
+
+
+def _weight_blocks(subjects: Sequence[Subject]) -> Iterator[Block]:
+    recorded = []
+    for subject in subjects:
+        layers = subject.evidence.get("weights", NOT_RECORDED)
+        if isinstance(layers, str):
+            yield LeftOut(subject.titled("Weights"), layers)
+            continue
+        recorded.append((subject, layers))
+        if "early" not in layers:
+            reason = "The model is not built of convolutions."
+            yield LeftOut(subject.titled("Weights of convolutions"), reason)
+    for role in LAYERS:
+        if runs := [(subject, layers[role]) for subject, layers in recorded if role in layers]:
+            yield _weights(role, runs)
+
+
+def _weights(role: str, runs: Sequence[tuple[Subject, dict[str, Any]]]) -> Chart:
+    figure, axes = canvas("Weight", "Density", legend_of([subject for subject, _ in runs]))
+    for subject, histogram in runs:
+        edges, counts = np.array(histogram["edges"]), np.array(histogram["counts"])
+        density = counts / counts.sum() / np.diff(edges)
+        axes.stairs(density, edges, color=subject.style["color"], fill=subject.alone, linewidth=1.3)
+        if not subject.alone:
+            peak = density.argmax()
+            axes.plot(edges[peak : peak + 2].mean(), density[peak], **subject.style)
+    spreads = ", ".join(f"{histogram['std']:.3g}" for _, histogram in runs)
+    layers = ", ".join(dict.fromkeys(histogram["layer"] for _, histogram in runs))
+    caption = f"Layer {layers}. Standard deviation: {spreads}."
+    return Chart(f"weights-{role}", f"Weights: {LAYERS[role].lower()}", caption, figure)
+
+
+def _units(subject: Subject, units: dict[str, Any]) -> Chart:
+    counts, channels = torch.tensor(units["counts"]), units["channels"]
+    height, width = counts.shape
+    rows, columns = min(height, MAX_BARS), min(width, MAX_BARS)
+    bars = torch.nn.functional.adaptive_avg_pool2d(counts[None], (rows, columns)).flatten().numpy()
+    dy, dx = height / rows, width / columns
+    y, x = np.indices((rows, columns)).reshape(2, -1)
+    figure = Figure((WIDTH, 3.2))
+    axes: Any = figure.add_axes((0, 0.08, 0.92, 0.95), projection="3d")
+    colour = subject.style["color"]
+    axes.bar3d(0.6 + x * dx, 0.6 + y * dy, 0, 0.8 * dx, 0.8 * dy, bars, color=colour)
+    axes.set(xlabel="Column", ylabel="Row", zlabel="Active channels", zlim=(0, channels))
+    for axis in (axes.xaxis, axes.yaxis, axes.zaxis):
+        axis.set_major_locator(whole_numbers(4))
+        axis.set_pane_color("white")
+    active, total = float(counts.sum()), channels * height * width
+    caption = (
+        f"{active:,.0f} of the last feature map's {total:,} units are above 0 "
+        f"({active / total:.0%}), averaged over {counted(units['images'], 'image')}."
+    )
+    return Chart(subject.named("active-units"), subject.titled("Active units"), caption, figure)
+
+
+def _plane(subject: Subject, plane: dict[str, Any]) -> Chart:
+    points, labels = np.array(plane["points"]), np.array(plane["labels"])
+    classes, flat = np.unique(labels), points.shape[1] == 1
+    styles = [{**series(index), "linestyle": ""} for index in range(len(classes))]
+    legend = [(shorten(subject.classes[c], 18), s) for c, s in zip(classes, styles, strict=True)]
+    axis = "Principal component" if plane["projected"] else "Unit"
+    figure, axes = canvas(f"{axis} 1", "Images" if flat else f"{axis} 2", legend)
+    for label, style in zip(classes, styles, strict=True):
+        own = points[labels == label]
+        if flat:
+            counts, edges = np.histogram(own, 30, (points.min(), points.max()))
+            axes.stairs(counts, edges, color=style["color"], fill=True, alpha=0.6)
+            axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+        else:
+            axes.plot(*own.T, markersize=3.5, markeredgewidth=0, alpha=0.8, **style)
+            axes.set_aspect("equal", "datalim")
+    source = "The two-unit layer's outputs"
+    if plane["projected"]:
+        source = "A projection of the features that the classifier reads,"
+    caption = (
+        f"{source} for {counted(len(points), 'held-out image')} of {len(classes)} classes. "
+        f"Spread within a class: {plane['within']:.3g}. "
+        f"Distance between classes: {plane['between']:.3g}."
+    )
+    title = "Features, projected" if plane["projected"] else "Two-unit features"
+    return Chart(subject.named("features"), subject.titled(title), caption, figure)

@@ -1,0 +1,153 @@
+"""Which classes and which images a model gets wrong."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from matplotlib.colors import LogNorm
+from torch import Tensor
+
+from lowkey.diagnostics.metrics import ClassScores, class_scores, confusion_matrix
+from lowkey.report.blocks import Block, Chart, Gallery, LeftOut, Table, Thumbnail
+from lowkey.report.canvas import (
+    INK,
+    RIGHT,
+    WIDTH,
+    add_colour_scale,
+    canvas,
+    margin_for,
+    series,
+    shorten,
+)
+from lowkey.report.confidence import NO_HELD_OUT
+from lowkey.report.reading import Subject, scored
+
+NAMED_CLASSES = 12  # as many as a phone can show
+OVERVIEW_CELLS = 100
+
+
+def mistake_blocks(subjects: Sequence[Subject]) -> Iterator[Block]:
+    tables = []
+    for subject, held_out in scored(subjects):
+        predicted, classes = held_out.scaled.predicted, len(subject.classes)
+        matrix = confusion_matrix(predicted, held_out.labels, classes)
+        scores = class_scores(predicted, held_out.labels, classes)
+        weakest = scores.f1.nan_to_num(2).argsort(stable=True).tolist()
+        yield _confusion(subject, matrix)
+        if classes > NAMED_CLASSES:
+            yield _overview(subject, matrix)
+        yield _class_chart(subject, scores, weakest[:NAMED_CLASSES])
+        tables.append(_class_table(subject, scores, weakest))
+    yield from tables
+    for subject in subjects:
+        if not subject.held_out:
+            yield LeftOut(subject.titled("Confusion matrix and class scores"), NO_HELD_OUT)
+        yield _gallery(subject, "mistakes", "Most confident mistakes", "The model made no mistake.")
+        yield _gallery(subject, "suspects", "Likely wrong training labels", "No label looks wrong.")
+
+
+def _most_confused(matrix: Tensor) -> list[int]:
+    """The classes of the largest cells off the diagonal."""
+    if len(matrix) <= NAMED_CLASSES:
+        return list(range(len(matrix)))
+    errors = matrix.clone().fill_diagonal_(0)
+    cells = errors.flatten().topk(NAMED_CLASSES**2).indices.tolist()
+    involved = dict.fromkeys(index for cell in cells for index in divmod(cell, len(matrix)))
+    return list(involved)[:NAMED_CLASSES]
+
+
+def _confusion(subject: Subject, matrix: Tensor) -> Chart:
+    shown = _most_confused(matrix)
+    shares = (100 * matrix[shown][:, shown] / matrix[shown].sum(1, keepdim=True).clamp(1)).numpy()
+    names = [shorten(subject.classes[index], 13) for index in shown]
+    margin = margin_for(names)
+    side = min(2.7, WIDTH - margin - RIGHT)
+    figure, axes = canvas(
+        "Predicted", "Label", left=margin, right=WIDTH - margin - side, bottom=margin, height=side
+    )
+    axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=100, edgecolor="white", linewidth=0.5)
+    size = 11 if len(shown) <= 6 else 7.5
+    for (row, column), share in np.ndenumerate(shares):
+        if share >= 0.5:
+            colour = "white" if share > 60 else INK
+            x, y = column + 0.5, row + 0.5
+            axes.text(x, y, f"{share:.0f}", color=colour, size=size, ha="center", va="center")
+    centres = np.arange(len(shown)) + 0.5
+    axes.set_xticks(centres, names, rotation=90, rotation_mode="anchor", ha="right", va="center")
+    axes.set_yticks(centres, names)
+    axes.tick_params(length=0, grid_alpha=0)
+    axes.invert_yaxis()
+    axes.spines[:].set_visible(False)
+    caption = "Where the images of each label went, in percent of the row."
+    if len(shown) < len(matrix):
+        caption += f" These are the {len(shown)} most confused of {len(matrix):,} classes."
+    return Chart(subject.named("confusion"), subject.titled("Confusion matrix"), caption, figure)
+
+
+def _overview(subject: Subject, matrix: Tensor) -> Chart:
+    classes = len(matrix)
+    block = math.ceil(classes / OVERVIEW_CELLS)
+    cells = torch.nn.functional.avg_pool2d(
+        matrix[None].float(), block, ceil_mode=True, divisor_override=1
+    )[0].numpy()
+    figure, axes = canvas("Predicted class number", "Label's class number", right=0.95, height=2.5)
+    end = block * len(cells) - 0.5
+    norm = LogNorm(1, max(10, cells.max()))
+    extent = (-0.5, end, end, -0.5)
+    axes.imshow(cells, cmap="cividis_r", norm=norm, extent=extent, interpolation="none")
+    axes.grid(False)
+    add_colour_scale(figure, axes, "Images")
+    caption = "All classes, numbered as in the table of class scores."
+    if block > 1:
+        caption += f" A cell sums {block} × {block} of them."
+    title = subject.titled("The whole confusion matrix")
+    return Chart(subject.named("confusion-overview"), title, caption, figure)
+
+
+def _class_chart(subject: Subject, scores: ClassScores, shown: list[int]) -> Chart:
+    names = [shorten(subject.classes[index], 16) for index in shown]
+    styles = [{**series(index), "linestyle": "", "markersize": 7 - 2 * index} for index in (0, 1)]
+    legend = list(zip(["Recall", "Precision"], styles, strict=True))
+    height = 0.5 + 0.22 * len(shown)
+    figure, axes = canvas("Score (%)", "Class", legend, left=margin_for(names), height=height)
+    for values, style in zip((scores.recall, scores.precision), styles, strict=True):
+        axes.plot(100 * values[shown].numpy(), range(len(shown)), clip_on=False, **style)
+    axes.set_yticks(range(len(shown)), names)
+    axes.set(xlim=(-4, 100), ylim=(len(shown) - 0.5, -0.5))
+    caption = "Recall: how many of a class it finds. Precision: how often that answer is right."
+    title = "Classes, weakest first" if len(shown) == len(scores.f1) else "The weakest classes"
+    return Chart(subject.named("class-scores"), subject.titled(title), caption, figure)
+
+
+def _class_table(subject: Subject, scores: ClassScores, order: list[int]) -> Table:
+    images, *shares = (column.tolist() for column in scores)
+    rows = [
+        [
+            subject.classes[index],
+            str(index),
+            f"{images[index]:,}",
+            *("–" if math.isnan(share[index]) else f"{share[index]:.1%}" for share in shares),
+        ]
+        for index in order
+    ]
+    header = ["Class", "Number", "Images", "Precision", "Recall", "F1"]
+    return Table(subject.titled("Scores of every class"), header, rows, folded=True)
+
+
+def _gallery(subject: Subject, key: str, title: str, if_empty: str) -> Gallery | LeftOut:
+    title = subject.titled(title)
+    exhibits = subject.evidence.get(key, "The run's folder holds no such pictures.") or if_empty
+    if isinstance(exhibits, str):
+        return LeftOut(title, exhibits)
+    thumbnails = []
+    for exhibit in exhibits:
+        label, predicted = (subject.classes[exhibit[role]] for role in ("label", "predicted"))
+        sureness = f", {exhibit['confidence']:.0%}" if "confidence" in exhibit else ""
+        lines = [f"Label: {label}", f"Model: {predicted}{sureness}"]
+        thumbnails.append(Thumbnail(exhibit["jpeg"], exhibit["name"], lines))
+    note = {
+        "mistakes": "Held-out images, as the model saw them. Some may be the label's mistake.",
+        "suspects": "The first rows of suspects.csv.",
+    }
+    return Gallery(title, note[key], thumbnails, folded=not subject.alone)

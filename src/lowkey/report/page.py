@@ -1,0 +1,54 @@
+"""The report on runs and studies."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from lowkey.report import curves, findings
+from lowkey.report.blocks import Block, LeftOut, Page, counted
+from lowkey.report.canvas import house_style
+from lowkey.report.confidence import confidence_blocks
+from lowkey.report.internals import internal_blocks
+from lowkey.report.mistakes import mistake_blocks
+from lowkey.report.reading import read_folders
+from lowkey.report.rendering import write_page
+
+
+def write_report(
+    paths: Sequence[Path],
+    out: Path | None = None,
+    *,
+    figures: Path | None = None,
+    format: str = "png",
+) -> Path:
+    """Write one offline page on finished runs and studies, and return its path.
+
+    `out` is an HTML file or a folder, by default the first of `paths`. With `figures`, each figure
+    is also saved in that folder, as `png`, `pdf` or `svg`.
+    """
+    with house_style():
+        page = build_page([Path(path) for path in paths])
+        return write_page(page, Path(out or paths[0]), Path(figures) if figures else None, format)
+
+
+def build_page(paths: Sequence[Path]) -> Page:
+    studies, subjects, hidden = read_folders(paths)
+    sections: dict[str, list[Block]] = {
+        "Runs": [findings.run_table(subjects)],
+        "Mistakes": list(mistake_blocks(subjects)),
+        "Confidence": list(confidence_blocks(subjects)),
+        "Training": list(curves.error_blocks(subjects)),
+        "Outputs": list(curves.output_blocks(subjects)),
+        "Depth": list(curves.depth_blocks(subjects)),
+        "Inside the network": list(internal_blocks(subjects)),
+    }
+    if hidden:
+        reason = f"Figures overlay {len(subjects)} runs at most. Name others to lowkey report."
+        sections["Runs"].append(LeftOut(counted(hidden, "further run"), reason))
+    if len(subjects) > 1:
+        names = ", ".join(subject.label for subject in subjects)
+        return Page(
+            f"{len(subjects)} runs", names, findings.comparison_findings(subjects), sections
+        )
+    summary = subjects[0].summary
+    subtitle = f"{summary['model']}, {counted(len(summary['classes']), 'class', 'classes')}"
+    return Page(subjects[0].label, subtitle, findings.run_findings(subjects[0]), sections)

@@ -1,0 +1,129 @@
+"""Run and study folders, read into what the figures draw."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lowkey.diagnostics.metrics import Outcomes, outcomes
+from lowkey.diagnostics.outputs import output_statistics
+from lowkey.errors import UsageError
+from lowkey.report.canvas import COLOURS, Legend, series
+from lowkey.runs.evidence import load_evidence
+from lowkey.runs.folder import Run
+
+MAX_OVERLAID = len(COLOURS)
+SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The test split, or else the validation split."""
+
+    split: str
+    names: list[str]
+    labels: Tensor
+    raw: Outcomes
+    scaled: Outcomes  # after the run's temperature, as `predict` answers
+    mean_abs_output: float
+
+    @property
+    def name(self) -> str:
+        return SPLIT_NAMES[self.split]
+
+
+class Subject:
+    """A finished run, with its name and its colour on the page."""
+
+    def __init__(self, path: Path, label: str, index: int, alone: bool) -> None:
+        self.run = Run(path)
+        if not self.run.finished:
+            raise UsageError(f"{path} has not finished. To finish it: lowkey resume {path}")
+        self.label, self.index, self.alone = label, index, alone
+        self.style = series(index)
+        self.summary: dict[str, Any] = self.run.summary
+        self.epochs: list[dict[str, Any]] = self.run.metrics
+        self.classes: list[str] = self.summary["classes"]
+        self.evidence = load_evidence(path)
+
+    @cached_property
+    def held_out(self) -> HeldOut | None:
+        for split in ("test", "val"):
+            found = self.run.predictions(split)
+            if found is not None and len(found.labels):
+                logits, labels, temperature = (
+                    found.logits,
+                    found.labels,
+                    self.summary["temperature"],
+                )
+                size = output_statistics(logits, labels)["mean_abs_output"]
+                scaled = outcomes(logits, labels, temperature)
+                return HeldOut(
+                    split, list(found.names), labels, outcomes(logits, labels), scaled, size
+                )
+        return None
+
+    def titled(self, title: str) -> str:
+        return title if self.alone else f"{title}: {self.label}"
+
+    def named(self, name: str) -> str:
+        return name if self.alone else f"{name}-{self.index + 1}"
+
+
+@dataclass(frozen=True)
+class Study:
+    path: Path
+    results: dict[str, Any]
+
+
+def read_folders(paths: Sequence[Path]) -> tuple[list[Study], list[Subject], int]:
+    """The studies, the runs to overlay, and how many more runs there was no colour for.
+
+    The first run of each arm stands for the arm.
+    """
+    if not paths:
+        raise UsageError("Name at least one run or study folder.")
+    paths = list({path.resolve(): path for path in paths}.values())
+    studies, runs = [], []
+    for path, label in zip(paths, _distinct_names(paths), strict=True):
+        if not path.is_dir():
+            raise UsageError(f"{path} is not a folder. Name the folder of a run or a study.")
+        if not (path / "study.json").exists():
+            runs.append((path, label))
+            continue
+        if not (path / "results.json").exists():
+            raise UsageError(f"{path} has not finished. To finish it: lowkey resume {path}")
+        studies.append(Study(path, json.loads((path / "results.json").read_bytes())))
+        prefix = f"{label}: " if len(paths) > 1 else ""
+        arms = [arm for arm in studies[-1].results["arms"] if arm["runs"]]
+        runs += [(path / arm["runs"][0], prefix + arm_label(arm)) for arm in arms]
+    subjects = [
+        Subject(*run, index, len(runs) == 1) for index, run in enumerate(runs[:MAX_OVERLAID])
+    ]
+    return studies, subjects, len(runs) - len(subjects)
+
+
+def arm_label(arm: dict[str, Any]) -> str:
+    name, group = str(arm["name"]), str(arm.get("group", ""))
+    return name if group in name else f"{group}, {name}"
+
+
+def _distinct_names(paths: Sequence[Path]) -> list[str]:
+    """The folders' names, with as many parents as it takes to tell them apart."""
+    parts = [path.resolve().parts for path in paths]
+    depth = 1
+    while len({each[-depth:] for each in parts}) < len(parts):
+        depth += 1
+    return ["/".join(each[-depth:]) for each in parts]
+
+
+def legend_of(subjects: Sequence[Subject]) -> Legend:
+    return [(subject.label, subject.style) for subject in subjects if not subject.alone]
+
+
+def scored(subjects: Sequence[Subject]) -> list[tuple[Subject, HeldOut]]:
+    return [(subject, subject.held_out) for subject in subjects if subject.held_out]

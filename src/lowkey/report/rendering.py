@@ -1,0 +1,75 @@
+"""From a `Page` to one HTML file, and to a file for each figure."""
+
+import base64
+import io
+import itertools
+import re
+import warnings
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+
+from lowkey import console
+from lowkey.errors import UsageError, unknown
+from lowkey.files import replacing, write_text
+from lowkey.report.blocks import Block, Chart, LeftOut, Page
+
+FORMATS = ("png", "pdf", "svg")
+_MISSING_GLYPH = r"Glyph \d+ .* missing from|Matplotlib currently does not support"
+
+
+def write_page(page: Page, out: Path, figures: Path | None = None, format: str = "png") -> Path:
+    """Write to `out`, an HTML file or a folder for `report.html`. Call it within `house_style`."""
+    if format not in FORMATS:
+        raise unknown("figure format", format, FORMATS)
+    if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
+        out /= "report.html"
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_text(out, _html(page))
+        if figures is not None:
+            _save_figures(page, figures, format)
+    except OSError as error:
+        raise UsageError(f"Could not write the report: {error}") from error
+    return out
+
+
+def _html(page: Page) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["svg"] = _svg
+    source = resources.files("lowkey.report").joinpath("page.html").read_text(encoding="utf-8")
+    sections = {title: groups for title, b in page.sections.items() if (groups := _grouped(b))}
+    left_out = [block for block in _blocks(page) if isinstance(block, LeftOut)]
+    return environment.from_string(source).render(page=page, sections=sections, left_out=left_out)
+
+
+def _blocks(page: Page) -> list[Block]:
+    return [block for blocks in page.sections.values() for block in blocks]
+
+
+def _grouped(blocks: list[Block]) -> list[tuple[str, list[Block]]]:
+    """Neighbours of one kind go together, so that charts share a grid."""
+    shown = (block for block in blocks if not isinstance(block, LeftOut))
+    return [(kind.__name__, list(group)) for kind, group in itertools.groupby(shown, type)]
+
+
+def _svg(chart: Chart) -> str:
+    buffer = io.StringIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _MISSING_GLYPH)  # the browser has fonts of its own
+        chart.figure.savefig(buffer, format="svg", metadata={"Date": None})
+    return base64.b64encode(buffer.getvalue().encode()).decode()
+
+
+def _save_figures(page: Page, folder: Path, format: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with warnings.catch_warnings(record=True, action="always") as raised:
+        for chart in _blocks(page):
+            if isinstance(chart, Chart):
+                with replacing(folder / f"{chart.name}.{format}") as scratch:
+                    chart.figure.savefig(scratch, format=format, dpi=300)
+    if format != "svg" and any(re.match(_MISSING_GLYPH, str(w.message)) for w in raised or ()):
+        console.note("matplotlib has no font for some names. The page and --format svg show them.")
