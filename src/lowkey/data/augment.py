@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 MAX_PADDING = 256
 _FLIP_BITS = 2**16  # images that far apart share a bit
-# The principal components of ImageNet's colours, a column each, from fb.resnet.torch.
+# A column for each principal component of ImageNet's colours, as fb.resnet.torch gives them.
 _COLOR_AXES = ((-0.5675, 0.7192, 0.4009), (-0.5808, -0.0045, -0.8140), (-0.5836, -0.6948, 0.4203))
 _COLOR_SCALES = (0.2175, 0.0188, 0.0045)
 
@@ -76,7 +76,7 @@ class Augment:
             raise UsageError(f"augment.padding is at most {MAX_PADDING}, not {self.padding}.")
         if self.cutout >= 2 * max(height, width) - 1:
             raise UsageError(
-                f"augment.cutout={self.cutout} would erase the whole of every {height}×{width} image."
+                f"augment.cutout={self.cutout} would erase all of every {height}×{width} image."
             )
 
     def __call__(
@@ -139,7 +139,7 @@ def _jitter(batch: Tensor, strength: float, generator: Generator) -> Tensor:
 def _add_lighting(
     batch: Tensor, strength: float, std: Sequence[float], generator: Generator
 ) -> None:
-    """AlexNet's noise: one shift of colour an image, along the axes that natural light varies on."""
+    """AlexNet's noise: one shift of colour an image, along ImageNet's principal components."""
     count, channels, _, width = batch.shape
     amounts = strength * torch.randn(count, 3, generator=generator) * torch.tensor(_COLOR_SCALES)
     shifts = amounts @ torch.tensor(_COLOR_AXES).T

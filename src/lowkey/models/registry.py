@@ -40,11 +40,13 @@ def _depths(step: int, offset: int, limit: int) -> range:
 
 
 # The limits lie well past the largest published networks, and under a billion parameters.
+_BASIC = _depths(6, 2, 2000)
+_BOTTLENECK = _depths(9, 2, 2000)
 _FAMILIES = (
-    Family("resnet{}", basic_resnet, {"depth": _depths(6, 2, 2000)}),
-    Family("resnet{}-basic", basic_resnet, {"depth": _depths(6, 2, 2000)}),
-    Family("resnet{}-bottleneck", bottleneck_resnet, {"depth": _depths(9, 2, 2000)}),
-    Family("preresnet{}-bottleneck", preresnet, {"depth": _depths(9, 2, 2000)}),
+    Family("resnet{}", basic_resnet, {"depth": _BASIC}),
+    Family("resnet{}-basic", basic_resnet, {"depth": _BASIC}),
+    Family("resnet{}-bottleneck", bottleneck_resnet, {"depth": _BOTTLENECK}),
+    Family("preresnet{}-bottleneck", preresnet, {"depth": _BOTTLENECK}),
     Family("wrn{}-{}", wide_resnet, {"depth": _depths(6, 4, 100), "widening": range(1, 21)}),
     Family("resnext29-{}x{}", resnext29, {"cardinality": range(1, 65), "width": range(1, 129)}),
     Family(
@@ -84,7 +86,7 @@ _EXAMPLES = (
     "resnext29-8x64",
     "pyramidnet110-270",
     "pyramidnet200-240-bottleneck",
-    "timm/NAME",
+    "timm/resnet50",
 )
 # Names that mean ImageNet networks to most people, and the closest CIFAR network to each.
 _IMAGENET_NAMES = {
@@ -135,18 +137,38 @@ def _parse(name: str) -> tuple[Family, list[int]]:
         if numbers is not None:
             _check_numbers(name, family, numbers)
             return family, numbers
-    raise unknown("model", name, _EXAMPLES)
+    raise unknown("model", name, _alternatives(name))
+
+
+def _alternatives(name: str) -> list[str]:
+    """What an unknown name may have meant: ours as papers spell it, timm's, or else any example."""
+    respelled = re.sub(r"(?<=[a-z])-(?=[0-9])", "", name.strip().lower().replace("_", "-"))
+    for family in _FAMILIES:
+        if (numbers := family.match(respelled)) is not None:
+            return [_nearest(family, numbers)]
+
+    import timm
+
+    return [f"timm/{name}"] if timm.is_model(name) else list(_EXAMPLES)
 
 
 def _check_numbers(name: str, family: Family, numbers: list[int]) -> None:
-    faults, nearest = [], []
     for number, (meaning, valid) in zip(numbers, family.numbers.items(), strict=True):
-        nearest.append(min(valid, key=lambda choice: abs(choice - number)))
         if number not in valid:
             form = f"{valid.step}n+{valid.start % valid.step}, " if valid.step > 1 else ""
-            faults.append(f"its {meaning} must be {form}from {valid[0]} to {valid[-1]}")
-    if faults:
-        raise UsageError(
-            f"There is no model {name!r}: {' and '.join(faults)}. "
-            f"Did you mean {family.template.format(*nearest)!r}?"
-        )
+            raise UsageError(
+                f"There is no model {name!r}: its {meaning} must be {form}from {valid[0]} to "
+                f"{valid[-1]}. Did you mean {_nearest(family, numbers)!r}?"
+            )
+
+
+def _nearest(family: Family, numbers: list[int]) -> str:
+    """The valid name closest to these numbers. The papers write ResNet-29 for a bottleneck net."""
+    if family.template == "resnet{}" and numbers[0] not in _BASIC and numbers[0] in _BOTTLENECK:
+        return f"resnet{numbers[0]}-bottleneck"
+    closest = [
+        min(valid, key=lambda choice: abs(choice - number))
+        for number, valid in zip(numbers, family.numbers.values(), strict=True)
+    ]
+    name = family.template.format(*closest)
+    return _IMAGENET_NAMES.get(name, name)
