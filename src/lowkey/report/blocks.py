@@ -1,7 +1,7 @@
 """What a page is made of. Every string here is plain text, which the template escapes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from matplotlib.figure import Figure
 
@@ -62,7 +62,8 @@ class Page:
     title: str
     subtitle: str
     findings: Sequence[Finding]
-    sections: dict[str, list[Block]] = field(default_factory=dict)
+    sections: dict[str, list[Block]]
+    caveat: str = ""  # heads the page, and goes with every saved figure
 
 
 def counted(count: float, noun: str, plural: str = "") -> str:

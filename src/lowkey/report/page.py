@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from lowkey.report import curves, findings
+from lowkey.report import arms, curves, findings
 from lowkey.report.blocks import Block, LeftOut, Page, counted
 from lowkey.report.canvas import house_style
 from lowkey.report.confidence import confidence_blocks
 from lowkey.report.internals import internal_blocks
 from lowkey.report.mistakes import mistake_blocks
-from lowkey.report.reading import read_folders
+from lowkey.report.reading import Subject, read_folders
 from lowkey.report.rendering import write_page
 
 
@@ -32,18 +32,20 @@ def write_report(
 
 def build_page(paths: Sequence[Path]) -> Page:
     studies, subjects, hidden = read_folders(paths)
-    sections: dict[str, list[Block]] = {
-        "Runs": [findings.run_table(subjects)],
-        "Mistakes": list(mistake_blocks(subjects)),
-        "Confidence": list(confidence_blocks(subjects)),
-        "Training": list(curves.error_blocks(subjects)),
-        "Outputs": list(curves.output_blocks(subjects)),
-        "Depth": list(curves.depth_blocks(subjects)),
-        "Inside the network": list(internal_blocks(subjects)),
-    }
-    if hidden:
-        reason = f"Figures overlay {len(subjects)} runs at most. Name others to lowkey report."
-        sections["Runs"].append(LeftOut(counted(hidden, "further run"), reason))
+    sections: dict[str, list[Block]] = {}
+    for number, study in enumerate(studies, 1):
+        title, prefix = (
+            (f"Arms: {study.label}", f"study-{number}-") if studies[1:] else ("Arms", "")
+        )
+        sections[title] = list(arms.study_blocks(study.results, prefix))
+    if subjects:
+        sections |= _run_sections(subjects, hidden)
+    caveat = " ".join(dict.fromkeys(study.results["reduced"] or "" for study in studies)).strip()
+    if studies:
+        title = " · ".join(study.results["title"] or study.label for study in studies)
+        count = sum(len(arm["runs"]) for study in studies for arm in study.results["arms"])
+        found = [each for study in studies for each in arms.study_findings(study.results)]
+        return Page(title, counted(count, "finished run"), found, sections, caveat)
     if len(subjects) > 1:
         names = ", ".join(subject.label for subject in subjects)
         return Page(
@@ -52,3 +54,19 @@ def build_page(paths: Sequence[Path]) -> Page:
     summary = subjects[0].summary
     subtitle = f"{summary['model']}, {counted(len(summary['classes']), 'class', 'classes')}"
     return Page(subjects[0].label, subtitle, findings.run_findings(subjects[0]), sections)
+
+
+def _run_sections(subjects: Sequence[Subject], hidden: int) -> dict[str, list[Block]]:
+    runs: list[Block] = [findings.run_table(subjects)]
+    if hidden:
+        reason = f"Figures overlay {len(subjects)} runs at most. Name others to lowkey report."
+        runs.append(LeftOut(counted(hidden, "further run"), reason))
+    return {
+        "Runs": runs,
+        "Mistakes": list(mistake_blocks(subjects)),
+        "Confidence": list(confidence_blocks(subjects)),
+        "Training": list(curves.error_blocks(subjects)),
+        "Outputs": list(curves.output_blocks(subjects)),
+        "Depth": list(curves.depth_blocks(subjects)),
+        "Inside the network": list(internal_blocks(subjects)),
+    }

@@ -76,7 +76,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class Study:
-    path: Path
+    label: str
     results: dict[str, Any]
 
 
@@ -97,7 +97,7 @@ def read_folders(paths: Sequence[Path]) -> tuple[list[Study], list[Subject], int
             continue
         if not (path / "results.json").exists():
             raise UsageError(f"{path} has not finished. To finish it: lowkey resume {path}")
-        studies.append(Study(path, json.loads((path / "results.json").read_bytes())))
+        studies.append(Study(label, json.loads((path / "results.json").read_bytes())))
         prefix = f"{label}: " if len(paths) > 1 else ""
         arms = [arm for arm in studies[-1].results["arms"] if arm["runs"]]
         runs += [(path / arm["runs"][0], prefix + arm_label(arm)) for arm in arms]

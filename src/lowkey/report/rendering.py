@@ -4,6 +4,7 @@ import base64
 import io
 import itertools
 import re
+import textwrap
 import warnings
 from importlib import resources
 from pathlib import Path
@@ -69,7 +70,17 @@ def _save_figures(page: Page, folder: Path, format: str) -> None:
     with warnings.catch_warnings(record=True, action="always") as raised:
         for chart in _blocks(page):
             if isinstance(chart, Chart):
-                with replacing(folder / f"{chart.name}.{format}") as scratch:
-                    chart.figure.savefig(scratch, format=format, dpi=300)
+                _save_figure(chart, page.caveat, folder / f"{chart.name}.{format}")
     if format != "svg" and any(re.match(_MISSING_GLYPH, str(w.message)) for w in raised or ()):
         console.note("matplotlib has no font for some names. The page and --format svg show them.")
+
+
+def _save_figure(chart: Chart, caveat: str, path: Path) -> None:
+    """Away from the page, a figure carries its own title and caption."""
+    figure = chart.figure
+    title = textwrap.fill(console.printable(chart.title), 44)
+    figure.text(0.02, 1.02, title, weight="bold", va="bottom")
+    caption = textwrap.fill(console.printable(f"{chart.caption} {caveat}"), 72)
+    figure.text(0.02, -0.02, caption, size=7.5, va="top")
+    with replacing(path) as scratch:
+        figure.savefig(scratch, format=path.suffix[1:], dpi=300, bbox_inches="tight")

@@ -63,6 +63,12 @@ def load_evidence(folder: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.exists() else {}
 
 
+def total_active_units(folder: Path) -> float | None:
+    """Equation 3 summed over positions, for a run to which it applies."""
+    units = load_evidence(folder).get("active_units")
+    return sum(map(sum, units["counts"])) if isinstance(units, dict) else None
+
+
 def _weights(model: nn.Module) -> dict[str, object]:
     return {role: histogram._asdict() for role, histogram in weight_histograms(model).items()}
 
