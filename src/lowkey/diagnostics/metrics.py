@@ -43,7 +43,7 @@ class Reliability(NamedTuple):
     def ece(self) -> float:
         """The gap between confidence and accuracy, averaged over images."""
         gaps = (self.confidence - self.accuracy).abs()
-        return ((gaps * self.counts).nansum() / self.counts.sum()).item()
+        return ((gaps * self.counts)[self.counts > 0].sum() / self.counts.sum()).item()
 
 
 class Coverage(NamedTuple):
@@ -99,9 +99,10 @@ def _outcomes(logits: Tensor, labels: Tensor) -> Outcomes:
     log_probabilities = logits.log_softmax(1)
     top, predicted = log_probabilities.max(1)
     true = log_probabilities.gather(1, labels[:, None])
-    correct = predicted == labels
-    best_five = logits.topk(min(5, logits.shape[1])).indices
-    in_top5 = correct | (best_five == labels[:, None]).any(1)  # `topk` breaks ties its own way
+    # Of classes that tie, the first wins, as for the prediction.
+    earlier = torch.arange(logits.shape[1]) < labels[:, None]
+    ahead = ((log_probabilities > true) | ((log_probabilities == true) & earlier)).sum(1)
+    correct, in_top5 = predicted == labels, (ahead < 5) & ~top.isnan()
     errors = log_probabilities.exp().scatter_(1, labels[:, None], true.expm1())
     return Outcomes(predicted, top.exp(), correct, in_top5, -true[:, 0], errors.square_().sum(1))
 

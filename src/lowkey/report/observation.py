@@ -1,0 +1,83 @@
+"""Pretrained models' outputs against their accuracy: Figures 1 and 10 of the Output Decay paper."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lowkey.report.blocks import Block, Chart, Finding, LeftOut, Page, Table, counted
+from lowkey.report.canvas import GREY, canvas, series
+
+FILE = "observation.json"
+STATISTICS = {"output_sum": "Sum of an image's outputs", "output_std": "Mean standard deviation"}
+
+
+def observation_page(results: dict[str, Any]) -> Page:
+    models = results["models"]
+    sections: dict[str, list[Block]] = {"Models": [model_table(models)]}
+    sections["Models"] += [LeftOut(name, reason) for name, reason in results["unavailable"].items()]
+    for family, trends in results["trends"].items():
+        members = [model for model in models if model["family"] == family]
+        sections[f"Family: {family}"] = [_chart(family, members, *item) for item in trends.items()]
+    reading = [
+        "The paper found that within a family, both statistics fall as accuracy rises.",
+        "A few models that differ in size and training show an association, not its cause.",
+    ]
+    findings = [
+        Finding("Do better models have smaller outputs?", trend_sentences(results)),
+        Finding("What to keep in mind", reading),
+    ]
+    subtitle = (
+        f"{counted(len(models), 'pretrained model')} on {counted(results['images'], 'image')} of "
+        f"{results['classes']:,} of ImageNet's classes, from {results['data']}"
+    )
+    return Page("Outputs against accuracy", subtitle, findings, sections, results["caveat"])
+
+
+def model_table(models: Sequence[dict[str, Any]]) -> Table:
+    rows = [
+        [
+            model["name"],
+            f"{model['parameters'] / 1e6:.1f} M",
+            f"{model['accuracy']:.2%}",
+            *(f"{model[key]:.4g}" for key in (*STATISTICS, "mean_abs_output")),
+        ]
+        for model in models
+    ]
+    return Table("", ["Model", "Parameters", "Accuracy", "Sum", "Deviation", "Mean |output|"], rows)
+
+
+def trend_sentences(results: dict[str, Any]) -> list[str]:
+    sentences = [
+        f"{family}: {_reading(statistic, trend)}"
+        for family, trends in results["trends"].items()
+        for statistic, trend in trends.items()
+    ]
+    return list(dict.fromkeys(sentences))
+
+
+def _reading(statistic: str, trend: dict[str, float] | str) -> str:
+    if isinstance(trend, str):
+        return trend
+    direction = f"{'falls' if trend['slope'] < 0 else 'rises'} as accuracy rises"
+    verdict = direction if trend["p"] < 0.05 else "shows no clear trend"
+    numbers = f"R² = {trend['r_squared']:.3f}, p = {trend['p']:.2g}, {trend['models']} models"
+    return f"The {STATISTICS[statistic].lower()} {verdict} ({numbers})."
+
+
+def _chart(
+    family: str, models: Sequence[dict[str, Any]], statistic: str, trend: dict[str, float] | str
+) -> Chart:
+    legend = [(m["name"], {**series(index), "linestyle": ""}) for index, m in enumerate(models)]
+    figure, axes = canvas("Accuracy (%)", STATISTICS[statistic], legend, left=0.95)
+    largest = max(model["parameters"] for model in models)
+    for index, model in enumerate(models):
+        area = max(10, 300 * model["parameters"] / largest)
+        axes.scatter(100 * model["accuracy"], model[statistic], area, alpha=0.85, **series(index))
+    if not isinstance(trend, str):
+        ends = np.sort([model["accuracy"] for model in models])[[0, -1]]
+        axes.plot(100 * ends, trend["intercept"] + trend["slope"] * ends, "--", color=GREY)
+    axes.margins(0.12)
+    caption = f"{_reading(statistic, trend)} A marker's area follows the parameter count."
+    name = f"{family}-{statistic}".replace("_", "-")
+    return Chart(name, f"{STATISTICS[statistic]}: {family}", caption, figure)
