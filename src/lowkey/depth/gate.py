@@ -1,0 +1,202 @@
+"""One block's gate: this batch's draw, and the forward pass that follows from it."""
+
+import itertools
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowkey.depth import distributed
+from lowkey.depth.adapters import Adapter
+from lowkey.depth.residual import Residual
+from lowkey.depth.samples import Computed, Window, draw_window
+from lowkey.depth.scaling import Scale, Swap, scale_swaps, swapped
+
+SURVIVAL = "lowkey_survival"  # the buffer that scales a branch in evaluation
+STEP_ADVICE = "Call depth.step(progress) before every training batch."
+MAX_PASSES = 256  # on one draw; far beyond what gradient accumulation needs
+
+_calls = itertools.count(1)
+_evaluation_lock = threading.RLock()  # a served model must not see another thread's swapped weights
+
+
+@dataclass(eq=False)
+class Gate:
+    """It lives on its block, so that a copy of the model has gates of its own."""
+
+    adapter: Adapter
+    plain_class: type[nn.Module]
+    per_sample: bool
+    fewest_samples: int
+    tied: frozenset[str]  # parameters that other parts of the model use as well
+    scales_training: bool = True
+    compiled: Callable[..., Tensor] | None = None
+
+    # The draw.
+    rate: float = 0.0
+    alive: bool = True
+    luck: tuple[float, float] | None = None  # uniform numbers: for survival, and for which samples
+    drawn_at: int = 0  # autograd's count of nodes
+
+    # What has happened since.
+    passes: int = 0
+    share_run: float = 1.0
+    first_call: int = 0
+    ranks_checked: bool = False
+    usage: "Usage" = field(default_factory=lambda: Usage())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "compiled": None, "drawn_at": 0, "usage": Usage()}
+
+    def draw(self, rate: float, luck: tuple[float, float], drawn_at: int) -> None:
+        self.rate, self.luck, self.drawn_at = rate, luck, drawn_at
+        self.alive = rate < 1 if self.per_sample else luck[0] >= rate
+        self.share_run = 1 - rate if self.per_sample else float(self.alive)
+        self.passes = self.usage.updates = 0
+
+    def shortcut(self, block: nn.Module) -> nn.Module | None:
+        shortcut = getattr(block, self.adapter.shortcut) if self.adapter.shortcut else None
+        return None if type(shortcut) is nn.Identity else shortcut
+
+    def activation(self, block: nn.Module) -> Callable[[Tensor], Tensor] | None:
+        activation = getattr(block, self.adapter.activation) if self.adapter.activation else None
+        return None if type(activation) is nn.Identity else activation
+
+    def branch_parameters(self, block: nn.Module) -> dict[str, nn.Parameter]:
+        """The parameters that take no part while the block is dead."""
+        bypass = (self.shortcut(block), self.activation(block))
+        used = {p for part in bypass if isinstance(part, nn.Module) for p in part.parameters()}
+        return {name: p for name, p in block.named_parameters() if p not in used}
+
+    def forward(self, block: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.first_call = self.first_call or next(_calls)
+        if not block.training:
+            self.usage.evaluated = True
+            if self.scales_training:
+                return self._run(block, 1.0, [], x, args, kwargs)
+            with _evaluation_lock:
+                return self._run(block, block.get_buffer(SURVIVAL), [], x, args, kwargs)
+        if self.luck is None:
+            if torch.is_grad_enabled():
+                raise RuntimeError(f"Stochastic depth has drawn no blocks yet. {STEP_ADVICE}")
+            return self._run(block, 1.0, [], x, args, kwargs)
+        self._check_draw(block)
+
+        window = None
+        runs = self.alive
+        if runs and self.per_sample:
+            window = draw_window(len(x), 1 - self.rate, self.luck, self.fewest_samples)
+            self.share_run = window.count / max(1, len(x))
+            runs = window.count > 0
+        # Another rank, with a larger batch, may have kept a sample where this one kept none.
+        self.usage.note_pass(runs or (self.alive and distributed.is_active()))
+        if not runs:
+            return self._bypass(block, x)
+        scale = 1 / (1 - self.rate) if self.scales_training else 1.0
+        if window is None or (window.count == len(x) and self.compiled is None):
+            return self._run(block, scale, [], x, args, kwargs)
+        return self._run_window(block, scale, window, x, args, kwargs)
+
+    def _check_draw(self, block: nn.Module) -> None:
+        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        if node is not None:
+            # Each of DataParallel's threads counts its nodes from 0.
+            if node._sequence_nr() < self.drawn_at and not hasattr(block, "_is_replica"):
+                raise RuntimeError(
+                    "depth.step() was called between a forward pass and its backward pass, so "
+                    "activation checkpointing would recompute other blocks. Call it after backward."
+                )
+            return
+        self.passes += 1
+        if self.rate > 0 and (self.usage.updates > 1 or self.passes == MAX_PASSES):
+            warnings.warn(
+                f"Training goes on with the same blocks skipped. {STEP_ADVICE} "
+                "To run a copy of the model whole, call lowkey.remove_stochastic_depth(copy).",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        if not self.ranks_checked:
+            self.ranks_checked = True
+            distributed.check_same_draw((self.rate, self.luck))
+
+    def _run(
+        self,
+        block: nn.Module,
+        scale: Scale,
+        swaps: list[Swap],
+        x: Tensor,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Tensor:
+        """The block's own forward pass, with its branch multiplied by `scale`."""
+        forward: Callable[..., Tensor] = self.plain_class.forward
+        # Dynamo would compile once more for a lone kept sample.
+        if self.compiled is not None and (len(x) > 1 or not self.per_sample):
+            forward = self.compiled
+            if not isinstance(scale, Tensor):  # a float would be compiled in as a constant
+                scale = torch.full((), scale, device=x.device)
+        elif isinstance(block, Residual) and not isinstance(scale, Tensor) and not swaps:
+            return block.combine(x, scale)
+        if isinstance(scale, Tensor) or scale != 1:
+            swaps = swaps + scale_swaps(block, self.adapter, scale)
+        if not swaps:
+            return forward(block, x, *args, **kwargs)
+        with swapped(swaps):
+            return forward(block, x, *args, **kwargs)
+
+    def _bypass(self, block: nn.Module, x: Tensor) -> Tensor:
+        shortcut, activation = self.shortcut(block), self.activation(block)
+        x = x if shortcut is None else shortcut(x)
+        # Always a new tensor, as from a live block: what follows may work in place.
+        out = x.clone() if activation is None else _out_of_place(activation, x)
+        if distributed.expects_every_gradient():
+            return distributed.tether(out, self.branch_parameters(block).values())
+        return out
+
+    def _run_window(
+        self,
+        block: nn.Module,
+        scale: float,
+        window: Window,
+        x: Tensor,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Tensor:
+        kept, skipped = window.split(x, dynamic=self.compiled is not None)
+        swaps: list[Swap] = []
+        if (shortcut := self.shortcut(block)) is not None and self.adapter.shortcut:
+            # Every sample takes the shortcut, so its BatchNorm must see them all, and once.
+            shortcut_kept, skipped = window.split(shortcut(x), dynamic=self.compiled is not None)
+            swaps.append((block._modules, self.adapter.shortcut, Computed(shortcut_kept)))
+        args = tuple(map(window.select, args))
+        kwargs = {name: window.select(value) for name, value in kwargs.items()}
+        out = self._run(block, scale, swaps, kept, args, kwargs)
+        if (activation := self.activation(block)) is not None:
+            skipped = [_out_of_place(activation, part) for part in skipped]
+        return window.merge(out, skipped)
+
+
+@dataclass
+class Usage:
+    """Whether a branch has earned a gradient since the optimizer last stepped."""
+
+    idle: bool = False
+    updated: bool = True
+    evaluated: bool = False  # a block in eval mode may be training too, outside the gate's sight
+    updates: int = 0  # on the current draw
+
+    def note_pass(self, ran: bool) -> None:
+        self.idle = not ran and (self.idle or self.updated)
+        self.updated = self.evaluated = False
+
+    def note_update(self) -> None:
+        self.updates += not self.updated
+        self.updated = True
+
+
+def _out_of_place(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return x.relu() if type(activation) is nn.ReLU else activation(x.clone())

@@ -1,0 +1,76 @@
+"""Running a branch on part of a batch.
+
+The kept samples are neighbours: a window at a random place, which wraps round the batch's end.
+Each sample still survives each block independently, at the right rate. But slices need no index
+tensor on the device and fewer copies, and the count takes two values, so kernels stay cached.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Window:
+    total: int
+    start: int
+    count: int
+
+    @property
+    def overhang(self) -> int:
+        """How many of the kept samples wrap round to the batch's beginning, if positive."""
+        return self.start + self.count - self.total
+
+    def split(self, x: Tensor, dynamic: bool = False) -> tuple[Tensor, list[Tensor]]:
+        """The kept samples, and the runs of skipped ones. `dynamic` is for compiled blocks."""
+        if self.overhang > 0:
+            skipped = self.total - self.count
+            head, middle, tail = x.split([self.overhang, skipped, self.total - self.start])
+            kept, rest = torch.cat([head, tail]), [middle]
+        else:
+            head, kept, tail = x.split([self.start, self.count, -self.overhang])
+            # Dynamo would guard on a view's base and offset.
+            kept, rest = kept.clone() if dynamic else kept, [head, tail]
+        if dynamic:
+            torch._dynamo.maybe_mark_dynamic(kept, 0)
+        return kept, rest
+
+    def merge(self, kept: Tensor, skipped: list[Tensor]) -> Tensor:
+        """`split`'s inverse."""
+        if self.overhang > 0:
+            head, tail = kept.split([self.overhang, self.count - self.overhang])
+            parts = [head, skipped[0], tail]
+        else:
+            parts = [skipped[0], kept, skipped[1]]
+        return torch.cat([part for part in parts if len(part)])
+
+    def select(self, argument: Any) -> Any:
+        """The kept rows of a block's further argument, if it has a row for each sample."""
+        if not isinstance(argument, Tensor) or argument.shape[:1] != (self.total,):
+            return argument
+        is_shared_attention_mask = argument.shape == (self.total, self.total)
+        return argument if is_shared_attention_mask else self.split(argument)[0]
+
+
+def draw_window(total: int, survival: float, luck: tuple[float, float], fewest: int) -> Window:
+    """Keep `total * survival` samples on average, and either none or at least `fewest`."""
+    expected = total * survival
+    fewest = min(fewest, total)
+    if expected < fewest:
+        count = fewest if luck[0] * fewest < expected else 0
+    else:
+        count = min(total, int(expected + luck[0]))
+    return Window(total, int(luck[1] * total) if count < total else 0, count)
+
+
+class Computed(nn.Module):
+    """Stands in for a layer whose output is already there."""
+
+    def __init__(self, output: Tensor) -> None:
+        super().__init__()
+        self.output = output
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.output

@@ -1,0 +1,174 @@
+"""Multiplying a branch by a number.
+
+Nearly every branch ends in a layer that is linear in its weights. Scaling those few weights costs
+no pass over the activations, and the same weights take the scale for good when it is folded in.
+"""
+
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lowkey.depth.adapters import Adapter, forward_owner
+
+Scale = float | Tensor
+Swap = tuple[MutableMapping[str, Any], str, Any]
+
+_TORCH = "torch.nn.modules"
+_AFFINE = "weight bias"
+
+# Layers, by the owner of their `forward`, and the attributes that they end in. An empty entry
+# lets a positive factor through unchanged.
+_ENDINGS = {
+    f"{_TORCH}.linear.Linear": _AFFINE,
+    **{f"{_TORCH}.conv.Conv{kind}{n}d": _AFFINE for kind in ("", "Transpose") for n in (1, 2, 3)},
+    f"{_TORCH}.batchnorm._BatchNorm": _AFFINE,
+    f"{_TORCH}.batchnorm.SyncBatchNorm": _AFFINE,
+    f"{_TORCH}.instancenorm._InstanceNorm": _AFFINE,
+    f"{_TORCH}.normalization.GroupNorm": _AFFINE,
+    f"{_TORCH}.normalization.LayerNorm": _AFFINE,
+    f"{_TORCH}.normalization.RMSNorm": "weight",
+    f"{_TORCH}.activation.MultiheadAttention": "out_proj",
+    f"{_TORCH}.activation.ReLU": "",
+    f"{_TORCH}.activation.LeakyReLU": "",
+    f"{_TORCH}.linear.Identity": "",
+    **{f"{_TORCH}.dropout.Dropout{kind}": "" for kind in ("", "1d", "2d", "3d")},
+    "torchvision.ops.misc.FrozenBatchNorm2d": _AFFINE,
+    "torchvision.ops.misc.Permute": "",
+    "torchvision.ops.stochastic_depth.StochasticDepth": "",
+    "timm.layers.drop.DropPath": "",
+    "timm.layers.linear.Linear": _AFFINE,
+    "timm.layers.norm.LayerNorm": _AFFINE,
+    "timm.layers.norm.GroupNorm": _AFFINE,
+    **{
+        f"timm.layers.norm_act.{name}": "weight bias drop act"
+        for name in ("BatchNormAct2d", "SyncBatchNormAct", "GroupNormAct", "LayerNormAct2d")
+    },
+    "timm.layers.conv_bn_act.ConvNormAct": "conv bn aa",
+    "timm.layers.attention.Attention": "proj",
+    "timm.layers.layer_scale.LayerScale": "gamma",
+    "timm.layers.layer_scale.LayerScale2d": "gamma",
+    "timm.models._efficientnet_blocks.LayerScale2d": "gamma",
+    **{
+        f"timm.layers.mlp.{name}": "fc2"
+        for name in ("Mlp", "GluMlp", "SwiGLU", "GlobalResponseNormMlp")
+    },
+    "transformers.models.resnet.modeling_resnet.ResNetConvLayer": "normalization activation",
+    "transformers.models.vit.modeling_vit.ViTAttention": "o_proj",
+    "transformers.models.vit.modeling_vit.ViTMLP": "fc2",
+}
+
+# `x * gate(x)` lets a factor through once the gate's first weight is divided by it.
+_CHANNEL_GATES = {"timm.layers.squeeze_excite.SEModule": "fc1", "timm.layers.eca.EcaModule": "conv"}
+
+
+class Weight(NamedTuple):
+    owner: nn.Module
+    name: str
+    inverse: bool = False
+
+    @property
+    def tensor(self) -> Tensor:
+        tensor: Tensor = getattr(self.owner, self.name)
+        return tensor
+
+    @property
+    def store(self) -> MutableMapping[str, Any]:
+        owner = self.owner
+        return owner._parameters if self.name in owner._parameters else owner._buffers
+
+    def scaled(self, scale: Scale) -> Tensor:
+        return self.tensor / (scale + (scale == 0)) if self.inverse else self.tensor * scale
+
+
+def foldable_weights(block: nn.Module, adapter: Adapter) -> list[Weight] | None:
+    """The weights that can take the scale of all the block's branches, if there are such."""
+    weights: list[Weight] = []
+    found = all(_find_weights(block, end.split(), weights) for end in adapter.ends)
+    return weights if found else None
+
+
+def scale_swaps(block: nn.Module, adapter: Adapter, scale: Scale) -> list[Swap]:
+    """What to put in place while the block runs, for its branches to be multiplied by `scale`."""
+    weights = foldable_weights(block, adapter)
+    if weights is not None:
+        return [(weight.store, weight.name, weight.scaled(scale)) for weight in weights]
+    layers = last_layers(block, adapter)
+    return [(vars(layer), "forward", partial(_scaled, layer.forward, scale)) for layer in layers]
+
+
+def last_layers(block: nn.Module, adapter: Adapter) -> list[nn.Module]:
+    """For each branch, the module whose output is scaled where no weights can be."""
+    layers = []
+    for end in adapter.ends:
+        parts = [part for name in end.split() if isinstance(part := _get(block, name), nn.Module)]
+        if not parts:
+            raise ValueError(f"{type(block).__name__} has no layer named {end!r}.")
+        layers.append(parts[-1])
+    return layers
+
+
+def scale_output(output: Any, scale: Scale) -> Any:
+    # Attention layers return their weights second.
+    return (output[0] * scale, *output[1:]) if isinstance(output, tuple) else output * scale
+
+
+@contextmanager
+def swapped(swaps: list[Swap]) -> Iterator[None]:
+    """Replace attributes for the length of a call, as `torch.func.functional_call` does."""
+    originals = [store.get(name) for store, name, _ in swaps]
+    try:
+        for store, name, value in swaps:
+            store[name] = value
+        yield
+    finally:
+        for (store, name, _), original in zip(swaps, originals, strict=True):
+            if original is None:
+                store.pop(name, None)
+            else:
+                store[name] = original
+
+
+def _scaled(forward: Callable[..., Any], scale: Scale, *args: Any, **kwargs: Any) -> Any:
+    return scale_output(forward(*args, **kwargs), scale)
+
+
+def _get(module: nn.Module, name: str) -> Any:
+    try:
+        return attrgetter(name)(module)
+    except AttributeError:
+        return None
+
+
+def _find_weights(module: nn.Module, names: list[str], found: list[Weight]) -> bool | None:
+    """Walk back through the named parts: True at weights, False at an obstacle, else None."""
+    for name in reversed(names):
+        part = _get(module, name)
+        if part is None:
+            if name == "weight":  # a norm without weights undoes any factor before it
+                return False
+        elif isinstance(part, torch.Tensor):
+            found.append(Weight(module, name))
+            if name not in found[-1].store:  # computed on the fly, as under weight normalisation
+                return False
+            if name != "bias":
+                return True
+        elif (outcome := _enter(part, found)) is not None:
+            return outcome
+    return None
+
+
+def _enter(layer: Any, found: list[Weight]) -> bool | None:
+    if not isinstance(layer, nn.Module) or "forward" in vars(layer):
+        return False
+    owner = forward_owner(layer)
+    if owner == f"{_TORCH}.container.Sequential":
+        return _find_weights(layer, list(layer._modules), found)
+    if owner in _CHANNEL_GATES:
+        found.append(Weight(getattr(layer, _CHANNEL_GATES[owner]), "weight", inverse=True))
+        return None if "weight" in found[-1].store else False
+    return _find_weights(layer, _ENDINGS[owner].split(), found) if owner in _ENDINGS else False
