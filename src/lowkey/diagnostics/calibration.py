@@ -15,9 +15,10 @@ MAX_IMAGES = 20_000  # two numbers need no more
 MAX_LOGITS = 4_000_000
 LOG_TEMPERATURE_RANGE = 6.0
 LOG_TEMPERATURE_PRIOR = 1.5  # its standard deviation; keeps a set without errors from giving 0
-EVIDENCE = 3.0  # log-likelihood that a parameter must gain; chance gives that once in 70 sets
+EVIDENCE = 3.0  # log-likelihood that a parameter must gain; chance does so in 1 set of 70
 # A network's own errors have heavier tails than a softmax, which also looks like a little noise.
-NOISE_EVIDENCE_PER_IMAGE = 0.01
+NOISE_EVIDENCE_PER_IMAGE = 0.001
+MIN_NOISE_RATE = 0.02
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ def fit_calibration(logits: Tensor, labels: Tensor) -> Calibration:
     unscaled = float(-margins.logsumexp(1).sum())
     plain, plain_likelihood = _fit(margins, noisy=False)
     joint, joint_likelihood = _fit(margins, noisy=True)
-    if joint_likelihood - plain_likelihood > EVIDENCE + NOISE_EVIDENCE_PER_IMAGE * len(margins):
+    needed = EVIDENCE + NOISE_EVIDENCE_PER_IMAGE * len(margins)
+    if joint.noise_rate >= MIN_NOISE_RATE and joint_likelihood - plain_likelihood > needed:
         return joint
     return plain if plain_likelihood - unscaled > EVIDENCE else Calibration()
 

@@ -1,13 +1,12 @@
 """Training images whose labels are likely wrong, worst first."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lowkey.diagnostics.calibration import Calibration
-
-MIN_NOISE_RATE = 0.02  # a few wrong labels can hide in a set that shows no noise
+from lowkey.diagnostics.calibration import MIN_NOISE_RATE, Calibration
 
 
 @dataclass(frozen=True)
@@ -19,19 +18,21 @@ class Suspects:
     scores: Tensor
 
 
-def rank_suspects(log_odds: Tensor, suggested: Tensor, labels: Tensor) -> Suspects:
-    """The images whose `log_odds` of a wrong label are positive."""
+def rank_suspects(
+    log_odds: Tensor, suggested: Tensor, labels: Tensor, limit: int | None = None
+) -> Suspects:
+    """The images whose `log_odds` of a wrong label are positive, up to `limit` of them."""
     # Nothing can vouch for the only image of a class.
     has_peers = labels.bincount()[labels] > 1
     indices = ((log_odds > 0) & (suggested != labels) & has_peers).nonzero()[:, 0]
-    indices = indices[log_odds[indices].argsort(descending=True, stable=True)]
+    indices = indices[log_odds[indices].argsort(descending=True, stable=True)][:limit]
     return Suspects(indices, suggested[indices], log_odds[indices].sigmoid())
 
 
 def suspects_from_logits(logits: Tensor, labels: Tensor, calibration: Calibration) -> Suspects:
     """From out-of-fold logits. The score is the probability that the label is wrong."""
     logits, labels = logits.cpu(), labels.cpu()
-    rate = max(calibration.noise_rate, MIN_NOISE_RATE)
+    rate = max(calibration.noise_rate, MIN_NOISE_RATE)  # that much can go unnoticed
     prior = torch.tensor(rate / (1 - rate) / (logits.shape[1] - 1)).log()
     against = [
         _against(part / calibration.temperature, given).logsumexp(1)
@@ -66,9 +67,14 @@ class TrainingDynamics:
         self.rivals[indices] = torch.where(votes < 0, rival, self.rivals[indices])
         self.votes[indices] = votes.abs()
 
-    def suspects(self, labels: Tensor) -> Suspects:
+    def suspects(self, labels: Tensor, noise_rate: float = 0.0) -> Suspects:
+        """As many images as the held-out `noise_rate` says are wrong.
+
+        The margin's sign alone would not do: a weak model is behind on most right labels too.
+        """
+        limit = math.ceil(max(noise_rate, MIN_NOISE_RATE) * len(labels))
         deficits = (self.deficits / self.visits.clamp(min=1)).cpu()
-        return rank_suspects(deficits, self.rivals.cpu(), labels.cpu())
+        return rank_suspects(deficits, self.rivals.cpu(), labels.cpu(), limit)
 
     def state_dict(self) -> dict[str, Tensor]:
         return dict(vars(self))

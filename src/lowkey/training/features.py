@@ -1,0 +1,73 @@
+"""A frozen backbone's features, computed once and kept on disk."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from lowkey.console import progress_bar
+from lowkey.data.augment import normalize
+from lowkey.data.images import ImageSet
+from lowkey.files import cache_folder, replacing
+from lowkey.models.inference import fast_linear_layers
+
+CPU_BATCH_PIXELS = 300_000  # activations stay in the processor's cache
+ACCELERATOR_BATCH_PIXELS = 5_000_000
+PIECE_IMAGES = 2048  # the most that an interruption loses
+
+
+def extract_features(
+    model: Any,
+    images: ImageSet,
+    mean: Sequence[float],
+    std: Sequence[float],
+    *,
+    device: torch.device,
+    dtype: torch.dtype,
+    identity: str,
+) -> Tensor:
+    """What `model` feeds its classifier: float32 (images, features), on the CPU.
+
+    Runs share features when `identity`, which names the model, its weights and the pixels agree.
+    """
+    model.to(device).eval()
+    key = hashlib.sha256(repr((identity, images.key, [*mean, *std], dtype, device.type)).encode())
+    for name, tensor in model.backbone.state_dict().items():
+        key.update(name.encode())
+        key.update(tensor.cpu().contiguous().numpy().data)
+    folder = cache_folder() / "features" / key.hexdigest()[:32]
+    folder.mkdir(parents=True, exist_ok=True)
+
+    known: dict[int, Tensor] = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with suppress(safetensors.SafetensorError):  # a damaged piece is computed again
+            piece = safetensors.torch.load_file(path)
+            known.update(zip(piece["rows"].tolist(), piece["features"], strict=True))
+
+    rows = images.rows.tolist()
+    missing = [position for position, row in enumerate(rows) if row not in known]
+    pixels = CPU_BATCH_PIXELS if device.type == "cpu" else ACCELERATOR_BATCH_PIXELS
+    batch_size = max(1, pixels // images.take(torch.tensor([0]))[0, 0].numel())
+    with (
+        progress_bar("Computing features", len(missing)) as advance,
+        torch.no_grad(),
+        torch.autocast(device.type, dtype, enabled=dtype != torch.float32),
+        fast_linear_layers(device),
+    ):
+        for start in range(0, len(missing), PIECE_IMAGES):
+            part = images.subset(torch.tensor(missing[start : start + PIECE_IMAGES]))
+            outputs = []
+            for batch in part.batches(batch_size):
+                feature_map = model.forward_features(normalize(batch.to(device), mean, std))
+                outputs.append(model.forward_head(feature_map, pre_logits=True).float().clone())
+                advance(len(batch))
+            piece = {"rows": part.rows, "features": torch.cat(outputs).cpu()}
+            known.update(zip(part.rows.tolist(), piece["features"], strict=True))
+            with replacing(folder / f"{int(part.rows[0])}.safetensors") as scratch:
+                safetensors.torch.save_file(piece, scratch)
+    return torch.stack([known[row] for row in rows])

@@ -1,0 +1,198 @@
+"""A linear classifier on frozen features, with its regularisation chosen out of fold."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lowkey import decay
+from lowkey.data.splits import stratified_folds
+from lowkey.diagnostics.calibration import Calibration, calibrated_likelihood, fit_calibration
+
+FOLDS = 5
+SEARCH_IMAGES = 2000  # the search uses only as many folds as hold out this many
+MIN_SEARCH_IMAGES = 30  # with fewer, a choice would be chance
+WEIGHT_DECAYS = tuple(10 ** (half / 2) for half in range(-14, -1))
+BETA_FACTORS = (0.0, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)  # of Output Decay's "auto"
+MIN_GAIN = 1e-3  # in mean log-likelihood, for the search to take a step
+BIAS_INPUT = 0.3  # the bias is the weight of this constant feature, and decays like the others
+CHUNK_LOGITS = 2**21
+
+
+@dataclass(frozen=True)
+class HeadFit:
+    beta: float
+    weight_decay: float
+    out_of_fold_logits: Tensor
+    calibration: Calibration
+
+
+def fit_head(
+    model: Any,
+    features: Tensor,
+    labels: Tensor,
+    groups: Tensor,
+    *,
+    output_decay: float | Literal["auto", "off", "tune"] = "tune",
+    weight_decay: float | Literal["tune"] = "tune",
+    level: float | Literal["batch-mean", "epoch-mean"] = 1e-3,
+    penalty: Literal["l2", "l1", "kl"] = "l2",
+    label_smoothing: float = 0.0,
+    confidence_penalty: float = 0.0,
+    seed: int = 0,
+) -> HeadFit:
+    """Choose what is set to "tune", then fit `model.head` on all the images.
+
+    The weight decay is that of a classifier on features of unit length.
+    """
+    head = model.head
+    device, classes = head.weight.device, head.out_features
+    features = features.to(device)
+    head.centre.copy_(features.mean(0))
+    level = "batch-mean" if level == "epoch-mean" else level  # the batch is the whole set
+    loss = _Loss(level, penalty, label_smoothing, confidence_penalty)
+    problem = _Problem(head.directions(features), labels.to(device), classes, loss)
+
+    fold_of = stratified_folds(labels, groups, FOLDS, seed)
+    held_out = fold_of[:, None] == fold_of.unique()
+    # An image says nothing about a fit that saw none of its class.
+    seen = torch.zeros(classes, held_out.shape[1]).index_add_(0, labels, (~held_out).float()) > 0
+    judged = held_out & seen[labels]
+
+    beta, strength, weights = _search(problem, held_out, judged, output_decay, weight_decay)
+    logits = torch.zeros(len(labels), classes)
+    if judged.any():
+        # Folds outside the search start from zero: a fit that saw their images would leak them.
+        rest = problem.zeros(held_out.shape[1] - weights.shape[1])
+        weights = problem.solve(~held_out, beta, strength, torch.cat([weights, rest], 1))
+        logits = problem.logits(weights, held_out)
+    fair = judged.any(1)
+    calibration = fit_calibration(logits[fair], labels[fair])
+
+    everything = torch.ones(len(labels), 1, dtype=torch.bool)
+    final = problem.solve(everything, beta, strength, weights.mean(1, keepdim=True))
+    final = problem.axes @ final[:, 0]
+    with torch.no_grad():
+        head.weight.copy_(final[:-1].T / head.length)
+        head.bias.copy_(final[-1] * BIAS_INPUT)
+    return HeadFit(beta, strength, logits, calibration)
+
+
+@dataclass(frozen=True)
+class _Loss:
+    level: float | Literal["batch-mean"]
+    penalty: Literal["l2", "l1", "kl"]
+    label_smoothing: float
+    confidence_penalty: float
+
+    def __call__(self, logits: Tensor, labels: Tensor, beta: float) -> Tensor:
+        loss = F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+        if beta:
+            loss = loss + decay.output_decay(logits, beta, self.level, penalty=self.penalty)
+        if self.confidence_penalty:
+            loss = loss + decay.confidence_penalty(logits, self.confidence_penalty)
+        return loss
+
+
+class _Problem:
+    """Fits several folds at once. Weights are (features, folds, classes), along `axes`."""
+
+    def __init__(self, directions: Tensor, labels: Tensor, classes: int, loss: _Loss) -> None:
+        inputs = F.pad(directions, (0, 1), value=BIAS_INPUT)
+        variances, axes = torch.linalg.eigh((inputs.T @ inputs / len(inputs)).cpu().double())
+        self.variances, self.axes = variances.clamp(min=0).to(inputs), axes.to(inputs)
+        self.inputs = inputs @ self.axes
+        self.labels, self.classes, self.loss = labels, classes, loss
+
+    def zeros(self, folds: int) -> Tensor:
+        return self.inputs.new_zeros(len(self.axes), folds, self.classes)
+
+    def logits(self, weights: Tensor, held_out: Tensor) -> Tensor:
+        """Each image's logits from the fold that held it out."""
+        logits = torch.zeros(len(held_out), self.classes)
+        for fold, rows in enumerate(held_out.T):
+            logits[rows] = (self.inputs[rows] @ weights[:, fold]).cpu()
+        return logits
+
+    def solve(self, trained_on: Tensor, beta: float, weight_decay: float, start: Tensor) -> Tensor:
+        """Minimise the loss by L-BFGS. `trained_on` is a mask, (images, folds)."""
+        folds, total = trained_on.shape[1], int(trained_on.sum())
+        shares = (trained_on.sum(0) / total).to(start)[:, None]
+        # Dividing by the root of the rough curvature along each axis saves most of the steps.
+        curvature = (0.5 + beta) / self.classes * self.variances + weight_decay + 1e-8
+        scale = (curvature[:, None, None] / folds).rsqrt()
+        point = (start / scale).contiguous().requires_grad_()
+
+        size = max(1, CHUNK_LOGITS // (folds * self.classes))
+        pairs = [mask.flatten().nonzero()[:, 0].to(start.device) for mask in trained_on.split(size)]
+        chunks = list(zip(self.inputs.split(size), self.labels.split(size), pairs, strict=True))
+
+        def objective() -> Tensor:
+            weights = (point.detach() * scale).requires_grad_()
+            value = 0.5 * weight_decay * (shares * weights.square()).sum()
+            value.backward()
+            value = value.detach()
+            for inputs, labels, used in chunks:
+                if len(used):
+                    logits = (inputs @ weights.flatten(1)).view(-1, self.classes)
+                    loss = self.loss(logits.index_select(0, used), labels[used // folds], beta)
+                    loss = loss * len(used) / total
+                    loss.backward()
+                    value += loss.detach()
+            assert weights.grad is not None
+            point.grad = weights.grad * scale
+            return value
+
+        torch.optim.LBFGS(
+            [point],
+            max_iter=100,
+            tolerance_grad=0,
+            tolerance_change=1e-5,
+            history_size=6,
+            line_search_fn="strong_wolfe",
+        ).step(objective)
+        return point.detach() * scale
+
+
+def _search(
+    problem: _Problem,
+    held_out: Tensor,
+    judged: Tensor,
+    output_decay: float | str,
+    weight_decay: float | str,
+) -> tuple[float, float, Tensor]:
+    """Climb the grid of both strengths. Return the best, and its weights on the folds used."""
+    auto = decay.auto_beta(problem.classes)
+    named = {"tune": [auto * factor for factor in BETA_FACTORS], "auto": [auto], "off": [0.0]}
+    betas = named[output_decay] if isinstance(output_decay, str) else [output_decay]
+    strengths = WEIGHT_DECAYS if isinstance(weight_decay, str) else (weight_decay,)
+    usual = min(1 / len(held_out), 0.01 / problem.classes)
+    here = (_nearest(betas, auto), _nearest(strengths, usual))
+
+    folds = 1 + int((judged.sum(0).cumsum(0)[:-1] < SEARCH_IMAGES).sum())
+    held_out, rows = held_out[:, :folds], judged[:, :folds].any(1)
+    weights, labels = problem.zeros(folds), problem.labels.cpu()[rows]
+    if len(labels) < MIN_SEARCH_IMAGES:
+        return betas[here[0]], strengths[here[1]], weights
+
+    tried = set()
+    best = -torch.inf
+    steps = [(0, 0)]
+    while steps:
+        step = steps.pop(0)
+        row, column = there = here[0] + step[0], here[1] + step[1]
+        if there in tried or not (0 <= row < len(betas) and 0 <= column < len(strengths)):
+            continue
+        tried.add(there)
+        fitted = problem.solve(~held_out, betas[row], strengths[column], weights)
+        likelihood = calibrated_likelihood(problem.logits(fitted, held_out)[rows], labels)
+        if likelihood > best + MIN_GAIN:
+            here, best, weights = there, likelihood, fitted
+            steps = [step, (0, 1), (0, -1), (1, 0), (-1, 0)]
+    return betas[here[0]], strengths[here[1]], weights
+
+
+def _nearest(grid: list[float] | tuple[float, ...], value: float) -> int:
+    return min(range(len(grid)), key=lambda index: abs(grid[index] - value))
