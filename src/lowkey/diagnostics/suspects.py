@@ -8,6 +8,8 @@ from torch import Tensor
 
 from lowkey.diagnostics.calibration import MIN_NOISE_RATE, Calibration
 
+MIN_PRIOR = 0.1  # with less, a set that looks clean would not list even its glaring mistakes
+
 
 @dataclass(frozen=True)
 class Suspects:
@@ -30,9 +32,9 @@ def rank_suspects(
 
 
 def suspects_from_logits(logits: Tensor, labels: Tensor, calibration: Calibration) -> Suspects:
-    """From out-of-fold logits. The score is the probability that the label is wrong."""
+    """From out-of-fold logits. The score is the chance of a wrong label, by Bayes's rule."""
     logits, labels = logits.cpu(), labels.cpu()
-    rate = max(calibration.noise_rate, MIN_NOISE_RATE)  # that much can go unnoticed
+    rate = max(calibration.noise_rate, MIN_PRIOR)
     prior = torch.tensor(rate / (1 - rate) / (logits.shape[1] - 1)).log()
     against = [
         _against(part / calibration.temperature, given).logsumexp(1)
