@@ -123,7 +123,7 @@ def _resized_crop(
 ) -> Tensor:
     squares, aspects = images.take_uncropped(indices)
     height, width = images.take(indices[:1]).shape[2:]
-    boxes = draw_boxes(aspects.cpu(), min_area, width / height, generator)
+    boxes = draw_boxes(aspects, min_area, width / height, generator)
     return resize_boxes(squares, boxes, height, width)
 
 
