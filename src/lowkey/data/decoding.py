@@ -1,0 +1,154 @@
+"""From pictures to a view's pixels: the one path that training and prediction share."""
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+
+from lowkey.data.pictures import (
+    Picture,
+    Pixels,
+    UnreadableImageError,
+    in_srgb,
+    opaque,
+    opened,
+    upright_turn,
+)
+from lowkey.data.view import View
+from lowkey.data.walking import is_image_name, walk
+from lowkey.errors import UsageError
+
+__all__ = [
+    "Picture",
+    "UnreadableImageError",
+    "decode_all",
+    "decode_batches",
+    "image_files",
+    "to_pixels",
+]
+
+T = TypeVar("T")
+R = TypeVar("R")
+Decoded: TypeAlias = tuple[Pixels, float]  # with the upright picture's width over its height
+
+_JPEG = ("JPEG", "MPO")
+_CHUNK = 8  # pictures a task
+_MAX_THREADS = 16
+
+
+def to_pixels(picture: Picture, view: View) -> Pixels:
+    """The uint8 (H, W, C) pixels of a path, encoded bytes, a PIL image, an array or a tensor.
+
+    The picture is laid on white, averaged down by the largest power of two that leaves it enough
+    pixels, turned upright, and its centred box is resized with Pillow's bicubic filter.
+    """
+    return _decode(picture, view, squeeze=False)[0]
+
+
+def decode_all(
+    pictures: Iterable[Picture | UnreadableImageError], view: View, *, squeeze: bool = False
+) -> Iterator[Decoded | str]:
+    """Each picture decoded, or the reason why not, in order. `squeeze` resizes without cropping."""
+
+    def attempt(picture: Picture | UnreadableImageError) -> Decoded | str:
+        try:
+            return _decode(picture, view, squeeze)
+        except UnreadableImageError as error:
+            return str(error)
+
+    return _in_threads(attempt, pictures)
+
+
+def decode_batches(
+    items: Iterable[Picture], view: View, batch_size: int
+) -> Iterator[tuple[torch.Tensor, list[str | None]]]:
+    """For each `batch_size` items: the readable ones as uint8 (B, C, H, W), and an error an item."""
+    for results in _chunks(decode_all(items, view), batch_size):
+        readable = [result[0] for result in results if not isinstance(result, str)]
+        batch = np.stack(readable) if readable else np.empty((0, *view.shape), np.uint8)
+        errors = [result if isinstance(result, str) else None for result in results]
+        yield torch.from_numpy(batch).permute(0, 3, 1, 2), errors
+
+
+def image_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """The named files, and the images anywhere under the named folders, each folder sorted."""
+    files: list[Path] = []
+    for path in map(Path, paths):
+        if path.is_dir():
+            files += [path / name for name in walk(path) if is_image_name(name)]
+        elif path.exists() or path.is_symlink():
+            files.append(path)
+        else:
+            raise UsageError(f"{path} does not exist.")
+    return files
+
+
+def _decode(picture: Picture | UnreadableImageError, view: View, squeeze: bool) -> Decoded:
+    if _is_unread_jpeg(picture):  # decode it as its file is, and leave the caller's image alone
+        picture = picture.filename  # type: ignore[union-attr]
+    with opened(picture) as source:
+        spare = int(min(source.size) * view.crop / max(view.height, view.width))
+        factor = 1 << max(0, spare.bit_length() - 1)
+        if factor > 1 and source is not picture and source.format in _JPEG:
+            source.draft(None, (source.width // factor, source.height // factor))
+            factor //= min(factor, 8)  # the decoder's share of the averaging
+        source.load()
+        image = opaque(source)
+        if factor > 1:
+            image = image.reduce(factor)
+        if (turn := upright_turn(source)) is not None:
+            image = image.transpose(turn)
+        aspect = image.width / image.height
+        box = None if squeeze else _centred_box(image, view)
+        image = image.resize((view.width, view.height), Image.Resampling.BICUBIC, box)
+        image = in_srgb(image, source.info.get("icc_profile"))
+        mode = "L" if view.channels == 1 else "RGB"
+        pixels = np.array(image if image.mode == mode else image.convert(mode))
+        return pixels.reshape(view.shape), aspect
+
+
+def _is_unread_jpeg(picture: object) -> bool:
+    return (
+        isinstance(picture, Image.Image)
+        and picture.format in _JPEG
+        and bool(getattr(picture, "tile", None))
+        and picture.tell() == 0
+        and Path(os.fsdecode(getattr(picture, "filename", ""))).is_file()
+    )
+
+
+def _centred_box(image: Image.Image, view: View) -> tuple[float, float, float, float]:
+    scale = min(image.width / view.width, image.height / view.height) * view.crop
+    left = max(0.0, (image.width - view.width * scale) / 2)
+    top = max(0.0, (image.height - view.height * scale) / 2)
+    return left, top, image.width - left, image.height - top
+
+
+def _in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map` that reads only a little ahead. Pillow decodes and resizes outside the GIL."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = min(cores or 1, _MAX_THREADS)
+    pending: deque[Future[list[R]]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for chunk in _chunks(items, _CHUNK):
+            pending.append(pool.submit(list, map(function, chunk)))
+            if len(pending) > 2 * threads:
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while chunk := list(itertools.islice(remaining, size)):
+        yield chunk

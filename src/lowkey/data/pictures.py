@@ -1,0 +1,183 @@
+"""Opening a file, bytes, a PIL image or an array as the picture that a viewer would show."""
+
+import functools
+import io
+import os
+import stat
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+from lowkey.errors import UsageError
+
+Picture: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | torch.Tensor
+Pixels: TypeAlias = NDArray[np.uint8]
+
+MAX_PIXELS = 250_000_000  # phones reach 200 million
+BACKGROUND = "white"
+
+# Named, because Pillow would otherwise hand a disguised PostScript file to an interpreter.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")
+_GREY_MODES = ("1", "L", "LA", "I", "F")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class UnreadableImageError(UsageError):
+    """One picture cannot be used. The message is the reason, without the picture's name."""
+
+
+@contextmanager
+def opened(picture: Picture | UnreadableImageError) -> Iterator[Image.Image]:
+    """Yield `picture` with only its header read. Any failure, also inside, is an unreadable one."""
+    try:
+        if isinstance(picture, UnreadableImageError):
+            raise picture
+        if isinstance(picture, Image.Image):
+            yield picture
+        elif isinstance(picture, np.ndarray | torch.Tensor):
+            yield _from_array(picture)
+        elif isinstance(picture, str | os.PathLike | bytes):
+            with _open_encoded(picture) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                yield image
+        else:
+            raise UnreadableImageError(f"a {type(picture).__name__} is not an image")
+    except (UnreadableImageError, MemoryError):
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise UnreadableImageError(f"larger than the limit of {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        raise UnreadableImageError("not an image in a supported format") from None
+    except Exception as error:  # codecs raise errors of many kinds on damaged files
+        reason = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+        raise UnreadableImageError(reason) from error
+
+
+def is_grey(image: Image.Image) -> bool:
+    return image.mode.split(";")[0] in _GREY_MODES
+
+
+def opaque(image: Image.Image) -> Image.Image:
+    """`image` in 8-bit grey, RGB or CMYK, with any transparency laid on the background."""
+    if image.mode.startswith("I") or image.mode == "F":
+        values = np.asarray(image)
+        if image.mode == "I" and image.format:  # 16-bit files that Pillow widens
+            values = values.clip(0, 65535).astype(np.uint16)
+        grey = to_uint8(values)
+        if "transparency" in image.info:
+            grey[values == image.info["transparency"]] = 255
+        return Image.fromarray(grey)
+    if image.has_transparency_data:
+        layer = image.convert("RGBA")
+        canvas = Image.new("RGB", image.size, BACKGROUND)
+        canvas.paste(layer, mask=layer)
+        return canvas
+    return image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
+
+
+def upright_turn(image: Image.Image) -> Image.Transpose | None:
+    """What the EXIF tag asks for. Call it after loading: TIFF and HEIC turn themselves."""
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers show a picture whose metadata is damaged
+        return None
+
+
+def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    transform = _srgb_transform(profile, image.mode) if profile and image.mode != "L" else None
+    return transform.apply(image) if transform else image
+
+
+def to_uint8(values: NDArray[Any]) -> Pixels:
+    """Floats run from 0 to 1, uint16 to 65,535 and other integers to 255."""
+    if values.dtype == np.uint8:
+        return values
+    if values.dtype.kind not in "buif":
+        raise UnreadableImageError(f"an array of {values.dtype} is not an image")
+    is_16_bit = values.dtype.kind == "u" and values.itemsize == 2
+    white = 65535 if is_16_bit else 1 if values.dtype.kind in "bf" else 255
+    low, high = float(values.min()), float(values.max())
+    if not -0.01 <= low <= high <= white + 0.01:
+        raise UnreadableImageError(
+            f"its {values.dtype} values run from {low:.3g} to {high:.3g}, outside 0 to {white}; "
+            "pass images that have not been normalised"
+        )
+    scaled = np.multiply(values, 255 / white, dtype=np.float32)
+    return np.asarray(scaled.round(out=scaled).clip(0, 255, out=scaled), dtype=np.uint8)
+
+
+def channels_last(images: NDArray[Any] | torch.Tensor) -> NDArray[Any]:
+    """A batch of HW, HWC or CHW images as NHWC. Where both fit, a tensor is CHW, an array HWC."""
+    is_tensor = isinstance(images, torch.Tensor)
+    if isinstance(images, torch.Tensor):
+        images = images.detach().cpu()
+        images = (images.float() if images.dtype == torch.bfloat16 else images).numpy()
+    if images.ndim == 3 and images.size:
+        return images[..., None]
+    if images.ndim == 4 and images.size:
+        first, last = images.shape[1] in (1, 3, 4), images.shape[3] in (1, 3, 4)
+        if first and (is_tensor or not last):
+            return images.transpose(0, 2, 3, 1)
+        if last:
+            return images
+    raise UnreadableImageError(
+        f"an array of shape {images.shape[1:]} is not an image: "
+        "expected (H, W), (H, W, C) or (C, H, W) with 1, 3 or 4 channels"
+    )
+
+
+def _from_array(array: NDArray[Any] | torch.Tensor) -> Image.Image:
+    pixels = to_uint8(channels_last(array[None])[0])
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def _open_encoded(picture: str | os.PathLike[str] | bytes) -> Image.Image:
+    formats = _prepare_pillow()
+    if isinstance(picture, bytes):
+        return Image.open(io.BytesIO(picture), formats=formats)
+    if not stat.S_ISREG(Path(picture).stat().st_mode):  # opening a pipe would wait for ever
+        raise UnreadableImageError("not a file")
+    return Image.open(picture, formats=formats)
+
+
+@functools.cache
+def _prepare_pillow() -> tuple[str, ...]:
+    import pillow_heif
+
+    Image.init()
+    pillow_heif.register_heif_opener()
+    # Pillow's own limit, which is below what cameras produce, can only be set process-wide.
+    if Image.MAX_IMAGE_PIXELS is not None and Image.MAX_IMAGE_PIXELS < MAX_PIXELS:
+        Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+        warnings.simplefilter("error", Image.DecompressionBombWarning)
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+
+@functools.lru_cache(maxsize=32)
+def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if "sRGB" in ImageCms.getProfileDescription(source):
+            return None
+        # Without its one-pixel cache, a transform can be shared between threads.
+        return ImageCms.buildTransform(
+            source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE
+        )
+    except (ImageCms.PyCMSError, OSError):  # viewers ignore a profile that does not fit
+        return None

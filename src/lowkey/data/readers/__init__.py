@@ -1,0 +1,1 @@
+"""One reader for each way that people keep labelled images. All return listings."""

@@ -1,0 +1,259 @@
+"""Arrays, NPZ files, and the data sets of torch and its kin."""
+
+import re
+import sys
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lowkey.data.listing import (
+    SPLIT_WORDS,
+    UNSPLIT,
+    Listing,
+    Listings,
+    Rows,
+    encode_labels,
+    list_files,
+    row_stamps,
+    some,
+    split_named,
+)
+from lowkey.data.pictures import (
+    Picture,
+    Pixels,
+    UnreadableImageError,
+    channels_last,
+    opened,
+    to_uint8,
+)
+from lowkey.data.readers.columns import PATH_NAMES, Columns, choose_column, choose_label, matching
+from lowkey.errors import UsageError
+
+_CLASS_KEYS = ("classes", "class_names", "label_names")
+_CHUNK_BYTES = 2**24
+
+
+def list_array(
+    images: NDArray[Any] | torch.Tensor,
+    labels: Any,
+    name: str,
+    *,
+    classes: Sequence[str] | None = None,
+    file: Path | None = None,
+) -> Listing:
+    """A batch of images whose rows are called `name[0]` and so on. `file` is where it came from."""
+    values = _label_values(labels, len(images), name)
+    try:
+        array = _as_uint8(channels_last(images)) if values else np.empty((0, 1, 1, 1), np.uint8)
+    except UnreadableImageError as error:
+        raise UsageError(f"Cannot use {name}: {error}.") from None
+    return Listing(
+        _row_names(name, len(array)),
+        *encode_labels(values, classes),
+        read=lambda rows: (array[row] for row in rows.tolist()),
+        stamps=(lambda: row_stamps(file, len(array))) if file else None,
+        array=array,
+    )
+
+
+def read_object(data: Any, name: str, columns: Columns) -> Listing:
+    """`(images, labels)`, or a data set whose items are `(image, label)` or dicts."""
+    if isinstance(data, tuple | list) and len(data) == 2 and not _is_item(data[0]):
+        images, labels = data
+        if isinstance(images, torch.Tensor) or getattr(images, "ndim", 1) > 1:
+            is_tensor = isinstance(images, torch.Tensor)
+            return list_array(images if is_tensor else np.asarray(images), labels, name)
+        if not hasattr(images, "__len__"):
+            raise UsageError(f"Expected (images, labels), but got a {type(images).__name__} first.")
+        pictures = list(images)
+        values = _label_values(labels, len(pictures), name)
+        if all(isinstance(picture, str | Path) for picture in pictures):
+            return list_files(Path.cwd(), list(map(str, pictures)), values)
+        data = list(zip(pictures, values, strict=True))
+    if isinstance(data, torch.utils.data.DataLoader):
+        data = data.dataset
+    if isinstance(data, torch.utils.data.IterableDataset) or not hasattr(data, "__getitem__"):
+        if not hasattr(data, "__iter__"):
+            raise UsageError(
+                f"A {type(data).__name__} is not data. "
+                "Pass a path, a data set's name, (images, labels) or a torch Dataset."
+            )
+        data = [item for item in data]  # noqa: C416 (list() would ask for a length)
+    return _list_dataset(data, name, columns)
+
+
+def read_npz(path: Path, columns: Columns) -> Listings:
+    """Arrays of images and of labels, with the split in their keys, as in `x_train`, if any."""
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            arrays = {key: np.asarray(archive[key]) for key in archive.files}
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise UsageError(
+                f"{path} holds Python objects, which only pickle can read, and pickle can run "
+                "code. Save arrays of numbers or of text, as in labels.astype(str)."
+            ) from None
+        raise UsageError(f"Cannot read {path}: {error}.") from error
+    names = [arrays.pop(key).tolist() for key in _CLASS_KEYS if _lists_classes(key, arrays)]
+    by_split: dict[str, dict[str, str]] = {}
+    for key in arrays:
+        split = split_named(re.sub("(?<=[a-z])(?=[A-Z])", "_", key)) or UNSPLIT
+        by_split.setdefault(split, {})[_without_split(key)] = key
+    if len(by_split) > 1:
+        if stray := [key for key in by_split.pop(UNSPLIT, {}).values() if arrays[key].ndim > 2]:
+            raise UsageError(f"{path}: the images in {some(stray)} belong to no split.")
+    listings = {}
+    for split, keys in by_split.items():
+        header = list(keys)
+        batches = [name for name in header if arrays[keys[name]].ndim > 2]
+        if not batches:
+            shapes = ", ".join(f"{key} {arrays[key].shape}" for key in keys.values())
+            raise UsageError(f"{path} needs images as (N, H, W) or (N, H, W, C), and has {shapes}.")
+        images = choose_column("path", _without_split(columns.path), header, str(path), batches)
+        labels: Any = [None] * len(arrays[keys[images]])
+        if len(header) > len(batches):
+            given = _without_split(columns.label) or ("y" if "y" in header else "")
+            labels = arrays[keys[choose_label(given, header, str(path), batches)]]
+        listings[split] = list_array(
+            arrays[keys[images]],
+            labels,
+            f"{path.name}:{keys[images]}",
+            classes=names[0] if names else None,
+            file=path,
+        )
+    return listings
+
+
+def _lists_classes(key: str, arrays: Mapping[str, NDArray[Any]]) -> bool:
+    """Whether `key` holds the names of the classes, and not the only labels that there are."""
+    others = [name for name, array in arrays.items() if name != key and array.ndim in (1, 2)]
+    return key in arrays and arrays[key].dtype.kind == "U" and bool(others)
+
+
+def _without_split(key: str) -> str:
+    words = "|".join(sorted(SPLIT_WORDS, key=len, reverse=True))
+    return re.sub(words, "", key.lower()).strip("_- ")
+
+
+def _list_dataset(data: Any, name: str, columns: Columns) -> Listing:
+    classes = _declared_classes(data)
+    if _is_plain_image_folder(data):  # its files can be decoded in parallel, and cached
+        paths = [str(path) for path, _ in data.samples]
+        return list_files(Path.cwd(), paths, [data.classes[label] for _, label in data.samples])
+    if not hasattr(data, "__len__"):
+        raise UsageError(f"{type(data).__name__} needs a __len__, or to be an IterableDataset.")
+    image_key: int | str = 0
+    label_key: int | str = 1
+    first = next((item for item in _items(data, range(len(data))) if _is_item(item)), None)
+    if isinstance(first, Mapping):
+        header = list(first)
+        image_key = choose_column("path", columns.path, header, name, matching(PATH_NAMES, header))
+        label_key = choose_label(columns.label, header, name, [image_key])
+        classes = getattr(getattr(data, "features", {}).get(label_key), "names", None)
+
+    labels, failures = [], {}
+    for row, item in enumerate(_items(data, range(len(data)))):
+        if isinstance(item, UnreadableImageError):
+            failures[row] = item
+        elif not _is_item(item):
+            raise UsageError(f"{name}[{row}] should be (image, label), with one label an image.")
+        elif isinstance(item[image_key], np.ndarray | torch.Tensor):
+            _check_array(item[image_key], f"{name}[{row}]")
+        labels.append(None if row in failures else _scalar(item[label_key]))
+    if failures and len(failures) == len(labels):
+        raise UsageError(f"No item of the data set can be read. The first: {failures[0]}.")
+
+    def read(rows: Rows) -> Iterator[Picture | UnreadableImageError]:
+        for item in _items(data, rows.tolist()):
+            yield item if isinstance(item, UnreadableImageError) else item[image_key]
+
+    names = _row_names(name, len(labels))
+    for row, error in failures.items():
+        names[row] += f" ({error})"
+    return Listing(names, *encode_labels(labels, classes), read=read)
+
+
+def _items(data: Any, rows: Sequence[int]) -> Iterator[Any]:
+    for row in rows:
+        try:
+            yield data[row]
+        except OSError as error:  # how Pillow reports a damaged file; other errors are bugs
+            yield UnreadableImageError(str(error))
+
+
+def _is_item(item: Any) -> bool:
+    if isinstance(item, tuple | list) and len(item) > 1:
+        is_path = isinstance(item[0], str | Path) and isinstance(item[1], str | Path)
+        if is_path:  # a picture and its label, or the first two pictures of many
+            return not Path(item[1]).is_file()
+        return isinstance(_scalar(item[1]), int | float | str | None)
+    return isinstance(item, Mapping)
+
+
+def _check_array(array: Picture, name: str) -> None:
+    """Normalised tensors are a mistake in the whole set; skipping most of it would hide that."""
+    try:
+        with opened(array):
+            pass
+    except UnreadableImageError as error:
+        raise UsageError(f"Cannot use {name}: {error}.") from None
+
+
+def _declared_classes(data: Any) -> Sequence[str] | None:
+    while isinstance(data, torch.utils.data.Subset):
+        data = data.dataset
+    classes = getattr(data, "classes", None)
+    are_names = isinstance(classes, list | tuple) and all(isinstance(c, str) for c in classes)
+    return classes if are_names and getattr(data, "target_transform", None) is None else None
+
+
+def _is_plain_image_folder(data: Any) -> bool:
+    module = sys.modules.get("torchvision.datasets.folder")
+    if module is None or type(data) is not module.ImageFolder:
+        return False
+    return (data.transform, data.target_transform, data.loader) == (
+        None,
+        None,
+        module.default_loader,
+    )
+
+
+def _as_uint8(images: NDArray[Any]) -> Pixels:
+    """One scale for the whole set: floats that pass 1 anywhere run to 255 everywhere."""
+    if images.dtype == np.uint8:
+        return images
+    divisor = (
+        255 if images.dtype.kind == "f" and images.min() >= 0 and 16 < images.max() <= 255 else 1
+    )
+    chunks = np.array_split(images, min(len(images), 1 + images.nbytes // _CHUNK_BYTES))
+    return np.concatenate([to_uint8(chunk / divisor if divisor > 1 else chunk) for chunk in chunks])
+
+
+def _label_values(labels: Any, count: int, name: str) -> list[Any]:
+    if not hasattr(labels, "__len__") or len(labels) != count:
+        found = len(labels) if hasattr(labels, "__len__") else "no"
+        raise UsageError(f"{name} has {count} images and {found} labels.")
+    values = labels.tolist() if hasattr(labels, "tolist") else labels
+    return [_scalar(value) for value in values]
+
+
+def _scalar(label: Any) -> Any:
+    """A label as a plain value, from a tensor, a list of one, or a one-hot row."""
+    if getattr(label, "ndim", 2) < 2:
+        label = label.tolist()
+    if isinstance(label, list) and label and isinstance(label[0], int | float | str):
+        if len(label) == 1:
+            return label[0]
+        if label.count(1) == 1 and label.count(0) == len(label) - 1:
+            return label.index(1)
+    return label
+
+
+def _row_names(name: str, count: int) -> list[str]:
+    return [f"{name}[{row}]" for row in range(count)]
