@@ -93,23 +93,29 @@ def load_pretrained(model: nn.Module, spec: ModelSpec, weights: str = "") -> Non
         state = safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"Cannot read {path} as a safetensors file: {error}") from error
-    overlay: dict[str, Any] = {"state_dict": state, "custom_load": False}
+    backbone = model.get_submodule("backbone")
+    overlay: dict[str, Any] = {"custom_load": False}
     if weights:
         # When timm drops a classifier it also forgives missing weights, and leaves them random.
         # With the classifier already gone, it is strict.
         layers = config.classifier or ()
-        for layer in [layers] if isinstance(layers, str) else layers:
-            state.pop(f"{layer}.weight", None)
-            state.pop(f"{layer}.bias", None)
+        heads = {name.split(".")[0] for name in ([layers] if isinstance(layers, str) else layers)}
+        own = backbone.state_dict()
+        state = {key: state[key] for key in state if key in own or key.split(".")[0] not in heads}
         overlay |= {"num_classes": 0, "label_offset": 0}
+    if not state:  # timm would take that as the sign to download
+        raise UsageError(f"{path} does not hold weights for {spec.name}.")
+    overlay["state_dict"] = state
     try:
         # Only a model that timm builds gets its weights fitted to the image size and channels.
         with torch.random.fork_rng(devices=[]):
             donor = _create(spec, config, pretrained=True, pretrained_cfg_overlay=overlay)
     except (RuntimeError, KeyError, ValueError) as error:
         cause = " ".join(str(error).split())[:300]
-        raise UsageError(f"{path} does not hold weights for {spec.name}: {cause}") from error
-    model.get_submodule("backbone").load_state_dict(donor.state_dict())
+        raise UsageError(
+            f"{path} does not hold weights for {spec.name} at {spec.image_size[0]} px: {cause}"
+        ) from error
+    backbone.load_state_dict(donor.state_dict())
 
 
 def pretrained_input(name: str) -> tuple[int, float, tuple[float, ...], tuple[float, ...]]:
@@ -145,9 +151,7 @@ def _published_weights(name: str, config: PretrainedCfg) -> Path:
     )
     if not config.hf_hub_id:
         raise UsageError(f"timm publishes no weights for {name}. Choose another model; {ways_on}")
-    repository = config.hf_hub_id
-    original = config.hf_hub_filename or "model.safetensors"
-    file = str(Path(original.replace("pytorch_model", "model")).with_suffix(".safetensors"))
+    repository, file = config.hf_hub_id, "model.safetensors"
     cached = huggingface_hub.try_to_load_from_cache(repository, file)
     if isinstance(cached, str):
         return Path(cached)

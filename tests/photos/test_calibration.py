@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from lowkey.diagnostics.calibration import Calibration, calibrated_likelihood, fit_calibration
+from lowkey.diagnostics.metrics import score
+
+
+def calibrated(count, classes, spread, seed=0):
+    """Logits whose softmax is the true distribution of the labels."""
+    torch.manual_seed(seed)
+    logits = spread * torch.randn(count, classes)
+    return logits, logits.softmax(1).multinomial(1)[:, 0]
+
+
+def corrupt(labels, classes, rate):
+    wrong = torch.rand(len(labels)) < rate
+    return (labels + wrong * torch.randint(1, classes, labels.shape)) % classes
+
+
+@pytest.mark.parametrize("temperature", [0.02, 0.4, 3.0])
+@pytest.mark.parametrize(("classes", "spread"), [(2, 0.5), (2, 4), (10, 5), (100, 2)])
+def test_clean_labels_give_the_true_temperature_and_no_noise(classes, spread, temperature):
+    logits, labels = calibrated(2000, classes, spread)
+    fit = fit_calibration(logits * temperature, labels)
+    assert fit.noise_rate == 0
+    assert fit.temperature == pytest.approx(temperature, rel=0.12)
+
+
+@pytest.mark.parametrize(("classes", "spread", "rate"), [(2, 5, 0.2), (10, 6, 0.1), (50, 4, 0.4)])
+def test_confidence_is_of_the_true_class_when_labels_are_wrong(classes, spread, rate):
+    logits, labels = calibrated(3000, classes, spread)
+    fit = fit_calibration(logits / 5, corrupt(labels, classes, rate))
+    assert fit.noise_rate == pytest.approx(rate, abs=0.03)
+    assert score(logits / 5, labels, fit.temperature)["ece"] < 0.04
+
+
+def test_a_weak_models_own_errors_are_not_taken_for_noise():
+    for seed in range(10):
+        assert fit_calibration(*calibrated(200, 2, 0.6, seed)).noise_rate == 0
+
+
+def test_tiny_sets_rarely_disturb_calibrated_logits():
+    fits = [fit_calibration(*calibrated(5, 10, 4, seed)) for seed in range(60)]
+    assert sum(fit != Calibration() for fit in fits) <= 2
+
+
+def test_an_empty_set_changes_nothing():
+    assert fit_calibration(torch.zeros(0, 3), torch.zeros(0, dtype=torch.int64)) == Calibration()
+
+
+@pytest.mark.parametrize("count", [20, 200])
+def test_a_set_without_errors_does_not_give_certainty(count):
+    logits = torch.tensor([[1.0, 0.0]]).repeat(count, 1)
+    fit = fit_calibration(logits, torch.zeros(count, dtype=torch.int64))
+    doubt = (logits[0] / fit.temperature).softmax(0)[1]
+    assert 0.1 / count < doubt < 2 / count
+
+
+def test_rows_that_overflowed_are_left_out():
+    logits, labels = calibrated(1000, 5, 3)
+    logits[0, 0], logits[1, 2] = torch.nan, torch.inf
+    assert fit_calibration(logits / 4, labels).temperature == pytest.approx(0.25, rel=0.1)
+
+
+def test_the_likelihood_prefers_the_better_model_whatever_its_confidence():
+    logits, labels = calibrated(1500, 10, 5)
+    labels = corrupt(labels, 10, 0.3)
+    sharp, timid = (calibrated_likelihood(logits * scale, labels) for scale in (3, 0.05))
+    assert sharp == pytest.approx(timid, abs=1e-3)
+    assert timid > calibrated_likelihood(logits + 2 * torch.randn_like(logits), labels) + 0.05

@@ -1,0 +1,102 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lowkey.decay import confidence_penalty, output_decay
+from lowkey.diagnostics.metrics import score
+from lowkey.diagnostics.suspects import suspects_from_logits
+from lowkey.models.pretrained import NormalizedHead
+from lowkey.training import head as fitting
+
+
+def clusters(count, classes, spread=1.0, width=24):
+    torch.manual_seed(0)
+    labels = torch.arange(count) % classes
+    return 10 + torch.randn(classes, width)[labels] + spread * torch.randn(count, width), labels
+
+
+def fit(features, labels, groups=None, device="cpu", **options):
+    head = NormalizedHead(features.shape[1], int(labels.max()) + 1).to(device)
+    groups = torch.arange(len(labels)) if groups is None else groups
+    result = fitting.fit_head(SimpleNamespace(head=head), features, labels, groups, **options)
+    return head.cpu(), result
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"level": 2.0}, {"penalty": "kl"}, {"label_smoothing": 0.2}, {"confidence_penalty": 0.3}],
+)
+def test_the_head_minimises_the_stated_loss_on_all_images(options, monkeypatch):
+    monkeypatch.setattr(fitting, "CHUNK_LOGITS", 200)
+    features, labels = clusters(90, 3)
+    head, _ = fit(features, labels, output_decay=0.5, weight_decay=0.01, **options)
+
+    inputs = F.pad(F.normalize(features - features.mean(0)), (0, 1), value=fitting.BIAS_INPUT)
+    weights = torch.zeros(25, 3, requires_grad=True)
+    optimizer = torch.optim.SGD([weights], 2.0, 0.8, weight_decay=0.01)
+    for _ in range(150):
+        logits = inputs @ weights
+        loss = F.cross_entropy(logits, labels, label_smoothing=options.get("label_smoothing", 0))
+        loss += output_decay(
+            logits, 0.5, options.get("level", 1e-3), penalty=options.get("penalty", "l2")
+        )
+        loss += confidence_penalty(logits, options.get("confidence_penalty", 0))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    torch.testing.assert_close(head(features), logits, atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("search_images", [2000, 200])
+def test_wrong_labels_are_survived_counted_and_found(device, search_images, monkeypatch):
+    monkeypatch.setattr(fitting, "SEARCH_IMAGES", search_images)
+    features, truth = clusters(2600, 8, spread=1.5)
+    wrong = torch.rand(600) < 0.3
+    labels = (truth[:600] + wrong * torch.randint(1, 8, (600,))) % 8
+    head, result = fit(features[:600], labels, device=device)
+
+    scores = score(head(features[600:]).detach(), truth[600:], result.calibration.temperature)
+    assert scores["accuracy"] > 0.85
+    assert scores["ece"] < 0.06
+    assert result.calibration.noise_rate == pytest.approx(float(wrong.float().mean()), abs=0.05)
+    found = suspects_from_logits(result.out_of_fold_logits, labels, result.calibration)
+    assert wrong[found.indices].sum() > 0.8 * max(len(found.indices), wrong.sum())
+
+
+def test_the_search_leaves_a_start_that_is_too_strong():
+    torch.manual_seed(0)
+    features = torch.randn(600, 12) * torch.logspace(1, -1, 12)
+    labels = (features[:, -1] + 0.02 * features[:, 0] > 0).long()  # it needs a faint direction
+    tuned, fixed = (fit(features, labels, weight_decay=value)[1] for value in ("tune", 1e-3))
+    accuracies = [score(r.out_of_fold_logits, labels)["accuracy"] for r in (tuned, fixed)]
+    assert tuned.weight_decay < 1e-4
+    assert accuracies[0] > accuracies[1] + 0.05
+
+
+def test_duplicates_cannot_vouch_for_each_other():
+    torch.manual_seed(0)
+    groups = torch.arange(60).repeat(3)
+    features, labels = torch.randn(60, 100)[groups], groups % 2
+    _, together = fit(features, labels, groups)
+    _, apart = fit(features, labels)
+    assert score(together.out_of_fold_logits, labels)["accuracy"] < 0.7
+    assert score(apart.out_of_fold_logits, labels)["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("labels", [[0, 1], [0, 0, 0, 1, 1, 1], [0] * 20 + [1] * 20 + [2]])
+def test_tiny_sets_and_lone_images_are_learned(labels):
+    torch.manual_seed(0)
+    labels = torch.tensor(labels)
+    features = torch.randn(3, 24)[labels] + 0.3 * torch.randn(len(labels), 24)
+    head, result = fit(features, labels)
+    assert head(features).argmax(1).tolist() == labels.tolist()
+    assert result.out_of_fold_logits.isfinite().all()
+    assert result.calibration.noise_rate == 0
+
+
+def test_identical_images_give_even_odds():
+    head, _ = fit(torch.ones(40, 8), torch.arange(40) % 2, torch.zeros(40, dtype=torch.int64))
+    assert head(torch.ones(1, 8)).softmax(1)[0].tolist() == pytest.approx([0.5, 0.5], abs=0.01)
