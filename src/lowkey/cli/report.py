@@ -8,14 +8,6 @@ import typer
 from lowkey import console
 from lowkey.errors import UsageError
 
-Figures = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Also save each figure in this folder.")
-]
-Format = Annotated[
-    str | None,
-    typer.Option("--format", metavar="png|pdf|svg", help="Of the saved figures; png by default."),
-]
-
 
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run or study folders.")],
@@ -23,17 +15,17 @@ def report(
         Path | None,
         typer.Option(help="An .html file, or a folder for report.html; the first RUN by default."),
     ] = None,
-    figures: Figures = None,
-    format: Format = None,
+    figures: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also save each figure in this folder.")
+    ] = None,
+    format: Annotated[
+        str | None,
+        typer.Option("--format", help="Of the saved figures: png (default), pdf or svg."),
+    ] = None,
 ) -> None:
     """Write one offline HTML page on runs or studies. Several runs are overlaid."""
-    format = figure_format(figures, format)
-    from lowkey.report.page import write_report
-
-    console.say(str(write_report(runs, out, figures=figures, format=format)))
-
-
-def figure_format(figures: Path | None, format: str | None) -> str:
     if format and figures is None:
         raise UsageError("--format is for saved figures. Add --figures DIR.")
-    return (format or "png").lower()
+    from lowkey.report.page import write_report
+
+    console.say(str(write_report(runs, out, figures=figures, format=(format or "png").lower())))

@@ -73,7 +73,7 @@ def study_blocks(results: dict[str, Any], prefix: str) -> Iterator[Block]:
             continue
         figure = _intervals(rows, xlabel)
         figure.axes[0].axvline(0, color=GREY, linewidth=1, zorder=1)
-        caption = "Each arm less its baseline, paired by seed, with the 95% interval."
+        caption = "Each arm less its baseline, paired by seed, with its interval from the table."
         yield Chart(f"{prefix}difference-{metric}", title, caption, figure)
 
 

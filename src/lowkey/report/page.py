@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from lowkey.report import arms, curves, findings
+from lowkey.errors import UsageError
+from lowkey.report import arms, curves, findings, observation
 from lowkey.report.blocks import Block, LeftOut, Page, counted
 from lowkey.report.canvas import house_style
 from lowkey.report.confidence import confidence_blocks
@@ -11,6 +12,7 @@ from lowkey.report.internals import internal_blocks
 from lowkey.report.mistakes import mistake_blocks
 from lowkey.report.reading import Subject, read_folders
 from lowkey.report.rendering import write_page
+from lowkey.runs.folder import Run, read_json
 
 
 def write_report(
@@ -31,6 +33,10 @@ def write_report(
 
 
 def build_page(paths: Sequence[Path]) -> Page:
+    if observed := [path for path in paths if (path / observation.FILE).is_file()]:
+        if len(paths) > 1:
+            raise UsageError(f"{observed[0]} is from lowkey observe, and needs a page of its own.")
+        return observation.observation_page(Run(paths[0]).read(observation.FILE, read_json))
     studies, subjects, hidden = read_folders(paths)
     sections: dict[str, list[Block]] = {}
     for number, study in enumerate(studies, 1):

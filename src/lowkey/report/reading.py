@@ -1,6 +1,5 @@
 """Run and study folders, read into what the figures draw."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,10 +10,10 @@ from torch import Tensor
 
 from lowkey.diagnostics.metrics import Outcomes, outcomes
 from lowkey.diagnostics.outputs import output_statistics
-from lowkey.errors import UsageError
+from lowkey.errors import UsageError, resume_command
 from lowkey.report.canvas import COLOURS, Legend, series
 from lowkey.runs.evidence import load_evidence
-from lowkey.runs.folder import Run
+from lowkey.runs.folder import Run, read_json
 
 MAX_OVERLAID = len(COLOURS)
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
@@ -41,8 +40,6 @@ class Subject:
 
     def __init__(self, path: Path, label: str, index: int, alone: bool) -> None:
         self.run = Run(path)
-        if not self.run.finished:
-            raise UsageError(f"{path} has not finished. To finish it: lowkey resume {path}")
         self.label, self.index, self.alone = label, index, alone
         self.style = series(index)
         self.summary: dict[str, Any] = self.run.summary
@@ -96,8 +93,8 @@ def read_folders(paths: Sequence[Path]) -> tuple[list[Study], list[Subject], int
             runs.append((path, label))
             continue
         if not (path / "results.json").exists():
-            raise UsageError(f"{path} has not finished. To finish it: lowkey resume {path}")
-        studies.append(Study(label, json.loads((path / "results.json").read_bytes())))
+            raise UsageError(f"{path} has not finished. To finish it: {resume_command(path)}")
+        studies.append(Study(label, Run(path).read("results.json", read_json)))
         prefix = f"{label}: " if len(paths) > 1 else ""
         arms = [arm for arm in studies[-1].results["arms"] if arm["runs"]]
         runs += [(path / arm["runs"][0], prefix + arm_label(arm)) for arm in arms]

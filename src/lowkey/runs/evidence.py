@@ -18,6 +18,7 @@ from lowkey.diagnostics.metrics import outcomes
 from lowkey.diagnostics.suspects import Suspects
 from lowkey.errors import InapplicableError
 from lowkey.files import write_text
+from lowkey.runs.folder import Run, read_json
 
 FILE = "evidence.json"
 THUMBNAILS = 12
@@ -59,8 +60,7 @@ def save_evidence(
 
 
 def load_evidence(folder: Path) -> dict[str, Any]:
-    path = folder / FILE
-    return json.loads(path.read_bytes()) if path.exists() else {}
+    return Run(folder).read(FILE, read_json) if (folder / FILE).exists() else {}
 
 
 def total_active_units(folder: Path) -> float | None:
