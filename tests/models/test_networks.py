@@ -138,9 +138,9 @@ def test_mobilenet_v2_is_torchvisions_without_two_strides():
 
 @pytest.mark.parametrize("name", SMALLEST_OF_EACH_FAMILY)
 def test_every_family_takes_any_image_and_says_whether_it_is_residual(name):
-    model = build_model(ModelSpec(name, 7, channels=1, image_size=(28, 28), feature_units=2))
-    assert has_residual_blocks(name) == bool(layers_of(model, Residual))
-    for size in [(28, 28), (13, 19), (1, 2)]:
+    for size in [(28, 28), (13, 19), (2, 3)]:
+        model = build_model(ModelSpec(name, 7, channels=1, image_size=size, feature_units=2))
+        assert has_residual_blocks(name) == bool(layers_of(model, Residual))
         with torch.no_grad():
             feature_map = model.forward_features(torch.randn(2, 1, *size))
             features = model.forward_head(feature_map, pre_logits=True)

@@ -12,15 +12,10 @@ from lowkey.models.mobilenet import mobilenet, mobilenet_v2
 from lowkey.models.network import ModelSpec
 from lowkey.models.preresnet import preresnet, wide_resnet
 from lowkey.models.pyramidnet import basic_pyramidnet, bottleneck_pyramidnet
+from lowkey.models.quicknet import quicknet
 from lowkey.models.resnet import basic_resnet, bottleneck_resnet
 from lowkey.models.resnext import resnext29
 from lowkey.models.vgg import vgg19
-
-
-def quicknet(spec: ModelSpec, width: int = 64) -> nn.Module:
-    from lowkey.models.quicknet import quicknet
-
-    return quicknet(spec, width)
 
 
 @dataclass(frozen=True)
