@@ -5,6 +5,7 @@ slot. Writers take a lock; a reader needs none, because no slot is ever rewritte
 """
 
 import errno
+import itertools
 import math
 import shutil
 import tempfile
@@ -48,6 +49,10 @@ class Job:
     def image_bytes(self) -> int:
         return math.prod(self.view.shape)
 
+    def folder(self, identity: str) -> Path:
+        how = _VERSION, PIL.__version__, self.view.shape, float(self.view.crop), self.squeeze
+        return cache_folder() / "images" / f"{digest(ascii((identity, how)).encode()):016x}"
+
     def decode(self, rows: Rows) -> Iterator[Decoded | str]:
         return decode_all(self.listing.read(rows), self.view, squeeze=self.squeeze)
 
@@ -58,19 +63,15 @@ class CachedImages:
     def __init__(self, job: Job, identity: str) -> None:
         self._job = job
         self.failures: dict[int, str] = {}
-        count = len(job.listing.labels)
+        self._index_path: Path | None = None
         with _explaining_disk_errors():
-            if job.listing.stamps is None:  # nothing tells whether such pictures changed
-                self._index_path = None
+            if job.listing.stamps is None:  # nothing would tell whether such pictures changed
+                stamps = np.arange(len(job.listing.labels), dtype=np.uint64)
                 self._file: IO[bytes] = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
-                stamps = np.arange(count, dtype=np.uint64)
                 index = self._extend(self._file, np.empty(0, _SLOT), stamps, lambda _: None)
             else:
-                key = digest(
-                    ascii((_VERSION, PIL.__version__, identity, job.view, job.squeeze)).encode()
-                )
-                self._index_path = cache_folder() / "images" / f"{key:016x}" / "index.npz"
                 stamps = job.listing.stamps()
+                self._index_path = job.folder(identity) / "index.npz"
                 index = self._open_shared(self._index_path, stamps)
         weakref.finalize(self, self._file.close)
         slots = _find(stamps, index)
@@ -150,9 +151,10 @@ class CachedImages:
         if needed > shutil.disk_usage(cache_folder()).free:
             raise OSError(errno.ENOSPC, f"Not enough space for {needed / 1e6:,.0f} MB of images")
         with progress_bar("Decoding", len(missing)) as advance:
-            for start in range(0, len(missing), _SAVE_EVERY):
-                rows, added = missing[start : start + _SAVE_EVERY], []
-                for row, result in zip(rows.tolist(), self._job.decode(rows), strict=True):
+            results = zip(missing.tolist(), self._job.decode(missing), strict=True)
+            for _ in range(0, len(missing), _SAVE_EVERY):
+                added = []
+                for row, result in itertools.islice(results, _SAVE_EVERY):
                     if isinstance(result, str):
                         self.failures[row] = result
                     else:

@@ -2,9 +2,11 @@
 
 import itertools
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
@@ -41,6 +43,7 @@ Decoded: TypeAlias = tuple[Pixels, float]  # with the upright picture's width ov
 _JPEG = ("JPEG", "MPO")
 _CHUNK = 8  # pictures a task
 _MAX_THREADS = 16
+_loading = threading.Lock()  # a caller may pass one unread PIL image many times
 
 
 def to_pixels(picture: Picture, view: View) -> Pixels:
@@ -69,7 +72,7 @@ def decode_all(
 def decode_batches(
     items: Iterable[Picture], view: View, batch_size: int
 ) -> Iterator[tuple[torch.Tensor, list[str | None]]]:
-    """For each `batch_size` items: the readable ones as uint8 (B, C, H, W), and an error an item."""
+    """For each `batch_size` items: those readable as uint8 (B, C, H, W), and each one's error."""
     for results in _chunks(decode_all(items, view), batch_size):
         readable = [result[0] for result in results if not isinstance(result, str)]
         batch = np.stack(readable) if readable else np.empty((0, *view.shape), np.uint8)
@@ -99,7 +102,8 @@ def _decode(picture: Picture | UnreadableImageError, view: View, squeeze: bool) 
         if factor > 1 and source is not picture and source.format in _JPEG:
             source.draft(None, (source.width // factor, source.height // factor))
             factor //= min(factor, 8)  # the decoder's share of the averaging
-        source.load()
+        with _loading if source is picture else nullcontext():
+            source.load()
         image = opaque(source)
         if factor > 1:
             image = image.reduce(factor)

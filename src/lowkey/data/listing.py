@@ -74,14 +74,16 @@ def file_stamp(path: Path) -> int:
     try:
         status = path.stat()
     except (OSError, ValueError):
-        return 0  # it cannot be decoded either, so nothing is ever cached under this stamp
+        return digest(ascii(path).encode())
     # The change time gives away a replacement that kept the size and the modification time.
     facts = str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return digest(ascii(facts).encode())
 
 
-def row_stamps(path: Path, count: int) -> Stamps:
-    return np.arange(count, dtype=np.uint64) + np.uint64(file_stamp(path))
+def row_stamps(path: Path, part: str, count: int) -> Stamps:
+    """For the rows of one `part` of a file, such as a column."""
+    first = digest(ascii((file_stamp(path), part)).encode())
+    return np.arange(count, dtype=np.uint64) + np.uint64(first)
 
 
 def split_named(name: str) -> str | None:

@@ -85,9 +85,10 @@ def load_images(
             continue
         is_labelled = listing.labels != UNLABELLED
         if not is_labelled.all():
-            skipped += [(listing.names[row], "no label") for row in np.flatnonzero(~is_labelled)]
+            unlabelled = np.flatnonzero(~is_labelled).tolist()
+            skipped += [(listing.names[row], "no label") for row in unlabelled]
             listing = listing.select(np.flatnonzero(is_labelled))
-        identity = f"{source.location} {split}"
+        identity = f"{source.location or listing.names[0]} {split}"
         store, rows, failures = _load_store(listing, view, identity)
         skipped += [(listing.names[row], reason) for row, reason in failures.items()]
         if uncropped and split == "train":
@@ -114,7 +115,7 @@ def _load_store(
     failures: dict[int, str] = {}
     is_decoded = array is not None and array.shape[1:] == view.shape and view.crop == 1
     if array is not None and is_decoded and array.nbytes <= _MEMORY_BYTES:
-        array = np.require(array, requirements="CWE")
+        array = np.require(array, requirements=["C", "W"])
         pixels, rows = torch.from_numpy(array), np.arange(len(array))
         digests = np.array([digest(image) for image in array], np.uint64)
     else:

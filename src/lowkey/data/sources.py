@@ -107,8 +107,11 @@ def open_source(data: object = None, *, path_column: str = "", label_column: str
     columns = Columns(path_column, label_column)
     if isinstance(data, Source):
         return data
-    if data is None or isinstance(data, str | os.PathLike):
-        name, location, listings = _open_stored("sample" if data is None else data, columns)
+    if data is None:
+        location = str(official.SAMPLE) if Path("sample").exists() else "sample"
+        name, listings = "sample", official.read_named("sample")
+    elif isinstance(data, str | os.PathLike):
+        name, location, listings = _open_stored(data, columns)
     elif isinstance(data, Mapping):
         name, location, listings = "data", "", _open_splits(data, columns)
     else:
@@ -131,10 +134,8 @@ def _open_stored(data: str | os.PathLike[str], columns: Columns) -> tuple[str, s
     path = Path(data).expanduser()
     if isinstance(data, str) and not data.strip():
         raise UsageError("The path of the data is empty.")
-    # "sample" is what a run records for the embedded sample, and must mean it in any folder.
-    if isinstance(data, str) and (data == "sample" or not path.exists()):
-        if name := official.canonical_name(data):
-            return name, name, official.read_named(name)
+    if isinstance(data, str) and not path.exists() and (name := official.canonical_name(data)):
+        return name, name, official.read_named(name)
     if not path.exists():
         raise UsageError(
             f"{path} does not exist, and is none of the data sets {', '.join(official.NAMES)}."

@@ -1,4 +1,4 @@
-"""Seeded holdouts, subsets, folds and label noise. Each has its own stream and disturbs no other."""
+"""Seeded holdouts, subsets, folds and label noise. Each has a random stream of its own."""
 
 from dataclasses import dataclass, replace
 

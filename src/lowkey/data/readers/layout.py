@@ -12,27 +12,30 @@ from lowkey.data.listing import (
     list_files,
     note_ignored,
     some,
+    split_by_column,
     split_named,
 )
 from lowkey.data.readers.columns import Columns
-from lowkey.data.readers.memory import read_npz
-from lowkey.data.readers.official import WORDNET_ID, read_official
+from lowkey.data.readers.npz import read_npz
+from lowkey.data.readers.official import OFFICIAL_ENDINGS, WORDNET_ID, read_official
 from lowkey.data.readers.table import NotATableError, read_table
 from lowkey.data.walking import children, is_image_name, walk
 from lowkey.errors import UsageError
 
 _TABLES = (".csv", ".tsv")
-_CONTAINERS = (".parquet", ".npz")
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 _MAX_DEPTH = 8  # of enclosing folders; more means links in a circle
 
 
 def read_path(path: Path, columns: Columns) -> Listings:
     if not path.is_dir():
-        return _read_files([path], columns)
+        return _read_file(path, columns)
     listings = _read_folder(path, columns, 0)
     if not listings:
-        archives = [name for name in children(path)[1] if name.lower().endswith(_ARCHIVES)]
+        folders, files = children(path)
+        if several := [name for name in folders if _holds_data(path / name)]:
+            raise UsageError(f"There are no class folders in {path}. Try one of {some(several)}.")
+        archives = [name for name in files if name.lower().endswith(_ARCHIVES)]
         hint = f"Unpack {some(archives)} first." if archives else "Give each class its own folder."
         raise UsageError(f"There are no images in {path}. {hint}")
     if not any(map(_has_labels, listings.values())):
@@ -47,119 +50,138 @@ def read_path(path: Path, columns: Columns) -> Listings:
     return listings
 
 
-def _read_files(paths: list[Path], columns: Columns) -> Listings:
-    """One file, or the shards of one Parquet table."""
-    path, suffix = paths[0], paths[0].suffix.lower()
+def _read_file(path: Path, columns: Columns) -> Listings:
+    suffix = path.suffix.lower()
     if suffix == ".parquet":
-        from lowkey.data.readers.parquet import read_parquet  # pyarrow is slow to import
-
-        return read_parquet(paths, columns)
-    if len(paths) > 1:
-        names = some([path.name for path in paths])
-        raise UsageError(f"{path.parent} holds {names}. Pass the one that you mean.")
+        return _read_parquet([path], columns)
     if suffix == ".npz":
         return read_npz(path, columns)
     if suffix in (*_TABLES, ".txt"):
         return read_table(path, columns)
-    hint = (
-        "Unpack it first" if suffix in _ARCHIVES else "Pass a folder, or a CSV, Parquet or NPZ file"
-    )
-    raise UsageError(f"Cannot read labelled images from {path}. {hint}.")
+    if suffix in _ARCHIVES:
+        raise UsageError(f"{path} is an archive. Unpack it first, and pass the folder.")
+    raise UsageError(f"{path} is not a folder, nor a CSV, Parquet or NPZ file.")
+
+
+def _read_parquet(shards: list[Path], columns: Columns) -> Listings:
+    from lowkey.data.readers.parquet import read_parquet  # pyarrow is slow to import
+
+    return read_parquet(shards, columns)
 
 
 def _read_folder(folder: Path, columns: Columns, depth: int) -> Listings:
     if depth > _MAX_DEPTH:
         raise UsageError(f"{folder} lies more than {_MAX_DEPTH} enclosing folders deep.")
     folders, files = children(folder)
-    if official := read_official(folder, folders, files):
+    if official := read_official(folder, files):
         return official
     folders = [name for name in folders if _holds_data(folder / name)]
-    tables = [folder / name for name in files if name.lower().endswith(_TABLES)]
-    for suffix in _CONTAINERS:
-        paths = [folder / name for name in files if name.lower().endswith(suffix)]
-        # Beside class folders, such a file is more likely a by-product than the data.
-        if paths and (len(folders) < 2 or columns != Columns() or _any_named_for_a_split(paths)):
-            return _read_by_name(paths, columns)
-    usable, complaint = _usable_tables(tables, columns)
-    if usable and (columns != Columns() or _any_named_for_a_split(list(usable))):
-        return _read_by_name(list(usable), columns, usable)
+    tables, complaints = _read_tables(folder, folders, files, columns)
+    if tables and (columns != Columns() or any(split_named(path.stem) for path in tables)):
+        return _merge_tables(tables)
 
-    loose = any(map(is_image_name, files))
-    if splits := _split_folders(folder, folders):
-        listings = _read_split_folders(folder, splits, columns, depth)
-        if not usable:
-            others = [name for name in folders if name not in splits.values()]
-            note_ignored("folders that are not splits", others)
-            note_ignored("images outside the splits", list(filter(is_image_name, files)))
-    elif len(folders) == 1 and _is_wrapper(folder / folders[0]) and not (usable or loose):
-        inner = _read_folder(folder / folders[0], columns, depth + 1)
-        listings = {split: listing.under(folders[0]) for split, listing in inner.items()}
-    else:
-        listings = _read_class_folders(folder, folders, files)
-
-    has_classes = any(len(listing.classes) > 1 for listing in listings.values())
-    if usable:
-        from_table = _read_by_name(list(usable), columns, usable)
-        if not has_classes:
-            return from_table
-        if _labelled_names(from_table) != _labelled_names(listings):
-            raise UsageError(
-                f"{folder} has class folders, and {next(iter(usable)).name} labels its images "
-                "differently. Pass that file to use it, or move it away to use the folders."
-            )
-        return from_table if UNSPLIT in listings else listings
-    if complaint and not has_classes:
-        raise complaint
-    return listings
+    listings = _read_subfolders(folder, folders, files, columns, depth, quietly=bool(tables))
+    if not any(len(listing.classes) > 1 for listing in listings.values()):
+        if complaints and not tables:
+            raise complaints[0]
+        return _merge_tables(tables) or listings
+    for complaint in complaints:
+        note(f"Using the class folders. {complaint}")
+    if tables and _labelled_names(_merge_tables(tables)) != _labelled_names(listings):
+        raise UsageError(
+            f"{folder} has class folders, and {next(iter(tables)).name} labels images "
+            "differently. Pass that file to use it, or move it away to use the folders."
+        )
+    return _merge_tables(tables) if tables and UNSPLIT in listings else listings
 
 
-def _usable_tables(
-    tables: list[Path], columns: Columns
-) -> tuple[dict[Path, Listings], UsageError | None]:
-    """The tables that label images, and why the most promising of the others does not."""
-    usable, complaints = {}, []
-    for table in tables:
-        if "submission" in table.name.lower():  # Kaggle's template, with made-up labels
+def _read_tables(
+    folder: Path, folders: list[str], files: list[str], columns: Columns
+) -> tuple[dict[Path, Listings], list[NotATableError]]:
+    """What the Parquet, CSV or NPZ files in `folder` hold, and why other tables are of no use."""
+
+    def ending(*suffixes: str) -> list[Path]:
+        return [folder / name for name in files if name.lower().endswith(suffixes)]
+
+    if shards := ending(".parquet"):
+        by_split: dict[str | None, list[Path]] = {}
+        for shard in shards:
+            by_split.setdefault(split_named(shard.stem), []).append(shard)
+        if len(by_split) > 1:
+            note_ignored("files that name no split", [p.name for p in by_split.pop(None, [])])
+        return {paths[0]: _read_parquet(paths, columns) for paths in by_split.values()}, []
+    # Beside images, arrays are a by-product, such as features.
+    if ending(".npz") and not any(
+        is_image_name(f) for name in folders for f in walk(folder / name)
+    ):
+        return {path: read_npz(path, columns) for path in ending(".npz")}, []
+    tables, complaints = {}, []
+    for path in ending(*_TABLES):
+        if "submission" in path.name.lower():  # Kaggle's template, with made-up labels
             continue
         try:
-            listings = read_table(table, columns)
-        except UsageError as error:
-            if split_named(table.stem) and not isinstance(error, NotATableError):
-                raise
+            listings = read_table(path, columns)
+        except NotATableError as error:
             complaints.append(error)
         else:
             if any(map(_has_labels, listings.values())):
-                usable[table] = listings
-    complaints.sort(key=lambda error: isinstance(error, NotATableError))
-    return usable, next(iter(complaints), None)
+                tables[path] = listings
+            else:
+                complaints.append(NotATableError(f"{path} has no labels."))
+    if tables:
+        unused = [p.name for p in ending(*_TABLES) if p not in tables]
+        note_ignored("tables that label no image found here", unused)
+    return tables, complaints
 
 
-def _read_by_name(
-    paths: list[Path], columns: Columns, known: dict[Path, Listings] | None = None
-) -> Listings:
+def _merge_tables(tables: dict[Path, Listings]) -> Listings:
     """Files called `train.csv` or `test-00000-of-00002.parquet` are those splits."""
-    by_split: dict[str, list[Path]] = {}
-    for path in paths:
-        by_split.setdefault(split_named(path.stem) or UNSPLIT, []).append(path)
-    if len(by_split) > 1:
-        note_ignored("files that name no split", [p.name for p in by_split.pop(UNSPLIT, [])])
-    listings: Listings = {}
-    for split, files in by_split.items():
-        found = known[files[0]] if known and len(files) == 1 else _read_files(files, columns)
-        _merge(listings, found, split, files[0])
-    return listings
-
-
-def _read_split_folders(
-    folder: Path, splits: dict[str, str], columns: Columns, depth: int
-) -> Listings:
-    listings: Listings = {}
-    for split, name in splits.items():
-        found = _read_folder(folder / name, columns, depth + 1)
-        _merge(
-            listings, {s: listing.under(name) for s, listing in found.items()}, split, folder / name
+    unnamed = [path for path in tables if not split_named(path.stem)]
+    if len(tables) > 1 and unnamed:
+        raise UsageError(
+            f"{unnamed[0].parent} holds {some([path.name for path in tables])}. Pass the one that "
+            "you mean, or name each for its split, as in train, val and test."
         )
+    listings: Listings = {}
+    for path, found in tables.items():
+        _merge(listings, found, split_named(path.stem) or UNSPLIT, path)
     return listings
+
+
+def _read_subfolders(
+    folder: Path, folders: list[str], files: list[str], columns: Columns, depth: int, quietly: bool
+) -> Listings:
+    """Splits, one enclosing folder, or classes. `quietly`, as a table may account for the rest."""
+    loose = list(filter(is_image_name, files))
+    if splits := _split_folders(folder, folders):
+        unused = [name for name in folders if name not in splits.values()] + loose
+        listings: Listings = {}
+        for split, name in splits.items():
+            found = _read_folder(folder / name, columns, depth + 1)
+            _merge(
+                listings, {s: part.under(name) for s, part in found.items()}, split, folder / name
+            )
+        note_ignored("what lies outside the splits", [] if quietly else unused)
+        return listings
+    if len(folders) == 1 and _is_wrapper(folder / folders[0]):
+        inner = _read_folder(folder / folders[0], columns, depth + 1)
+        note_ignored(f"images outside {folders[0]}", [] if quietly else loose)
+        return {split: listing.under(folders[0]) for split, listing in inner.items()}
+
+    found_files = [f"{name}/{file}" for name in folders for file in walk(folder / name)]
+    images = list(filter(is_image_name, found_files))
+    if not images and not loose:
+        return {}
+    others = [name for name in found_files if not is_image_name(name)]
+    note_ignored("files that are not images", [] if quietly else others)
+    labels = [name.partition("/")[0] for name in images]
+    listing = list_files(folder, images + loose, labels + [None] * len(loose))
+    if len(folders) > 1 and columns != Columns():
+        raise UsageError(f"{folder} has class folders, and no table with the columns you name.")
+    inner_names = [name.split("/")[1].lower() for name in images]
+    if images and all(name in SPLIT_WORDS for name in inner_names):  # cat/train/, cat/test/
+        return split_by_column(listing, inner_names + ["train"] * len(loose), str(folder))
+    return {UNSPLIT: listing}
 
 
 def _merge(listings: Listings, found: Listings, split: str, origin: Path) -> None:
@@ -196,27 +218,14 @@ def _is_wrapper(folder: Path) -> bool:
     folders, files = children(folder)
     if not any(map(is_image_name, files)):
         return True
-    labelled = [name for name in files if name.lower() in ("metadata.csv", "labels.csv")]
-    return bool(labelled) or sum(_holds_data(folder / name) for name in folders) > 1
+    has_table = any(name.lower() in ("metadata.csv", "labels.csv") for name in files)
+    return has_table or sum(_holds_data(folder / name) for name in folders) > 1
 
 
 def _holds_data(folder: Path) -> bool:
-    kinds = (*_TABLES, *_CONTAINERS, "-ubyte", "-ubyte.gz", "_32x32.mat", "batches.meta", "/meta")
-    return any(is_image_name(name) or f"/{name.lower()}".endswith(kinds) for name in walk(folder))
-
-
-def _read_class_folders(folder: Path, folders: list[str], files: list[str]) -> Listings:
-    found = [f"{name}/{file}" for name in folders for file in walk(folder / name)]
-    names = [name for name in (*found, *files) if is_image_name(name)]
-    if not names:
-        return {}
-    note_ignored("files that are not images", [name for name in found if not is_image_name(name)])
-    labels = [name.partition("/")[0] if "/" in name else None for name in names]
-    return {UNSPLIT: list_files(folder, names, labels)}
-
-
-def _any_named_for_a_split(paths: list[Path]) -> bool:
-    return any(split_named(path.stem) for path in paths)
+    # Training inside the data's folder makes `runs` there, and its tables are not data.
+    endings = () if folder.name == "runs" else (*_TABLES, ".parquet", ".npz", *OFFICIAL_ENDINGS)
+    return any(is_image_name(name) or f"/{name}".lower().endswith(endings) for name in walk(folder))
 
 
 def _has_labels(listing: Listing | None) -> bool:

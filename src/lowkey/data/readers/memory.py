@@ -1,9 +1,6 @@
-"""Arrays, NPZ files, and the data sets of torch and its kin."""
+"""Arrays, and the data sets of torch and its kin."""
 
-import re
 import sys
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,16 +10,11 @@ import torch
 from numpy.typing import NDArray
 
 from lowkey.data.listing import (
-    SPLIT_WORDS,
-    UNSPLIT,
     Listing,
-    Listings,
     Rows,
     encode_labels,
     list_files,
     row_stamps,
-    some,
-    split_named,
 )
 from lowkey.data.pictures import (
     Picture,
@@ -35,7 +27,6 @@ from lowkey.data.pictures import (
 from lowkey.data.readers.columns import PATH_NAMES, Columns, choose_column, choose_label, matching
 from lowkey.errors import UsageError
 
-_CLASS_KEYS = ("classes", "class_names", "label_names")
 _CHUNK_BYTES = 2**24
 
 
@@ -57,14 +48,15 @@ def list_array(
         _row_names(name, len(array)),
         *encode_labels(values, classes),
         read=lambda rows: (array[row] for row in rows.tolist()),
-        stamps=(lambda: row_stamps(file, len(array))) if file else None,
+        stamps=(lambda: row_stamps(file, name, len(array))) if file else None,
         array=array,
     )
 
 
 def read_object(data: Any, name: str, columns: Columns) -> Listing:
     """`(images, labels)`, or a data set whose items are `(image, label)` or dicts."""
-    if isinstance(data, tuple | list) and len(data) == 2 and not _is_item(data[0]):
+    is_pair = isinstance(data, tuple | list) and len(data) == 2
+    if is_pair and (isinstance(data, tuple) or not isinstance(data[0], tuple | Mapping)):
         images, labels = data
         if isinstance(images, torch.Tensor) or getattr(images, "ndim", 1) > 1:
             is_tensor = isinstance(images, torch.Tensor)
@@ -86,59 +78,6 @@ def read_object(data: Any, name: str, columns: Columns) -> Listing:
             )
         data = [item for item in data]  # noqa: C416 (list() would ask for a length)
     return _list_dataset(data, name, columns)
-
-
-def read_npz(path: Path, columns: Columns) -> Listings:
-    """Arrays of images and of labels, with the split in their keys, as in `x_train`, if any."""
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            arrays = {key: np.asarray(archive[key]) for key in archive.files}
-    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        if "allow_pickle" in str(error):
-            raise UsageError(
-                f"{path} holds Python objects, which only pickle can read, and pickle can run "
-                "code. Save arrays of numbers or of text, as in labels.astype(str)."
-            ) from None
-        raise UsageError(f"Cannot read {path}: {error}.") from error
-    names = [arrays.pop(key).tolist() for key in _CLASS_KEYS if _lists_classes(key, arrays)]
-    by_split: dict[str, dict[str, str]] = {}
-    for key in arrays:
-        split = split_named(re.sub("(?<=[a-z])(?=[A-Z])", "_", key)) or UNSPLIT
-        by_split.setdefault(split, {})[_without_split(key)] = key
-    if len(by_split) > 1:
-        if stray := [key for key in by_split.pop(UNSPLIT, {}).values() if arrays[key].ndim > 2]:
-            raise UsageError(f"{path}: the images in {some(stray)} belong to no split.")
-    listings = {}
-    for split, keys in by_split.items():
-        header = list(keys)
-        batches = [name for name in header if arrays[keys[name]].ndim > 2]
-        if not batches:
-            shapes = ", ".join(f"{key} {arrays[key].shape}" for key in keys.values())
-            raise UsageError(f"{path} needs images as (N, H, W) or (N, H, W, C), and has {shapes}.")
-        images = choose_column("path", _without_split(columns.path), header, str(path), batches)
-        labels: Any = [None] * len(arrays[keys[images]])
-        if len(header) > len(batches):
-            given = _without_split(columns.label) or ("y" if "y" in header else "")
-            labels = arrays[keys[choose_label(given, header, str(path), batches)]]
-        listings[split] = list_array(
-            arrays[keys[images]],
-            labels,
-            f"{path.name}:{keys[images]}",
-            classes=names[0] if names else None,
-            file=path,
-        )
-    return listings
-
-
-def _lists_classes(key: str, arrays: Mapping[str, NDArray[Any]]) -> bool:
-    """Whether `key` holds the names of the classes, and not the only labels that there are."""
-    others = [name for name, array in arrays.items() if name != key and array.ndim in (1, 2)]
-    return key in arrays and arrays[key].dtype.kind == "U" and bool(others)
-
-
-def _without_split(key: str) -> str:
-    words = "|".join(sorted(SPLIT_WORDS, key=len, reverse=True))
-    return re.sub(words, "", key.lower()).strip("_- ")
 
 
 def _list_dataset(data: Any, name: str, columns: Columns) -> Listing:
@@ -189,9 +128,6 @@ def _items(data: Any, rows: Sequence[int]) -> Iterator[Any]:
 
 def _is_item(item: Any) -> bool:
     if isinstance(item, tuple | list) and len(item) > 1:
-        is_path = isinstance(item[0], str | Path) and isinstance(item[1], str | Path)
-        if is_path:  # a picture and its label, or the first two pictures of many
-            return not Path(item[1]).is_file()
         return isinstance(_scalar(item[1]), int | float | str | None)
     return isinstance(item, Mapping)
 

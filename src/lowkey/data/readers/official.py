@@ -9,7 +9,6 @@ import struct
 import sys
 import tarfile
 import zlib
-from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -30,12 +29,16 @@ FASHION_CLASSES = (
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
 WORDNET_ID = re.compile(r"n\d{8}")
+OFFICIAL_ENDINGS = ("-ubyte", "-ubyte.gz", "_32x32.mat", "/batches.meta", "/meta")
+SAMPLE = Path(__file__).parents[1] / "sample"
 
-_SAMPLE = Path(__file__).parents[1] / "sample"
+# IDX files name no classes, so Fashion-MNIST and the sample are known by their labels.
 _FASHION_LABEL_DIGESTS = (
     0x79FC95EE46AA87CD,
     0xA6250FB978FF4543,
-)  # IDX files name no classes, so these tell
+    0xF0E4BDF1E0E849EC,
+    0x65CDFDC03D86FDE9,
+)
 _IDX_IMAGES = re.compile(r"(.*)(train|t10k|test)-images[-.]idx3-ubyte(\.gz|\.xz)?")
 _CIFAR_FOLDERS = {"cifar-10-batches-py": "CIFAR10", "cifar-100-python": "CIFAR100"}
 _DEVKIT = "ILSVRC2012_devkit_t12"
@@ -48,7 +51,7 @@ def canonical_name(text: str) -> str | None:
 
 def read_named(name: str) -> Listings:
     if name == "sample":
-        return _read_idx(_SAMPLE, children(_SAMPLE)[1], FASHION_CLASSES)
+        return _read_idx(SAMPLE)
     if name in ("tiny-imagenet", "imagenet"):
         raise UsageError(f"lowkey cannot download {name}. Unpack your copy and pass its folder.")
     try:
@@ -63,23 +66,22 @@ def read_named(name: str) -> Listings:
         ) from error
 
 
-def read_official(folder: Path, folders: list[str], files: list[str]) -> Listings | None:
+def read_official(folder: Path, files: list[str]) -> Listings | None:
     """The data set in `folder`, if it has one of the official layouts."""
-    for path in [folder, *(folder / name for name in folders)]:
-        if path.name in _CIFAR_FOLDERS:
-            return _read_cifar(path)
+    if folder.name in _CIFAR_FOLDERS:
+        return _read_cifar(folder)
     if {"batches.meta", "test_batch"} <= set(files) or {"meta", "train", "test"} <= set(files):
         raise UsageError(
             f"{folder} holds pickles, which can run code. Only CIFAR's own are read, after their "
             f"checksum, from a folder with its official name: {' or '.join(_CIFAR_FOLDERS)}."
         )
     if any(map(_IDX_IMAGES.fullmatch, files)):
-        return _read_idx(folder, files)
+        return _read_idx(folder)
     if {"train_32x32.mat", "test_32x32.mat"} & set(files):
         return _read_svhn(folder)
     if (folder / "val" / "val_annotations.txt").is_file():
         return _read_wordnet(folder, "val/images", _tiny_imagenet_labels(folder))
-    if (folder / "val" / "ILSVRC2012_val_00000001.JPEG").is_file():
+    if any((folder / "val").glob("ILSVRC2012_val_*.JPEG")):
         return _read_wordnet(folder, "val", _imagenet_labels(folder))
     return None
 
@@ -95,7 +97,7 @@ def _download(name: str, root: Path) -> Listings:
             return _read_svhn(root)
         if name == "fashion-mnist":
             raw = Path(datasets.FashionMNIST(root, train=False, download=True).raw_folder)
-            return _read_idx(raw, children(raw)[1], FASHION_CLASSES)
+            return _read_idx(raw)
         return _read_cifar(root / getattr(datasets, name.upper()).base_folder, download=True)
 
 
@@ -103,11 +105,14 @@ def _read_cifar(folder: Path, download: bool = False) -> Listings:
     """Through torchvision, which unpickles a file only once it matches the official checksum."""
     from torchvision import datasets
 
-    reader, listings = getattr(datasets, _CIFAR_FOLDERS[folder.name]), {}
+    reader = getattr(datasets, _CIFAR_FOLDERS[folder.name])
+    listings: Listings = {}
     for split, files in (("train", reader.train_list), ("test", reader.test_list)):
         try:
             data = reader(folder.parent, train=split == "train", download=download and not listings)
         except RuntimeError as error:
+            if download:
+                raise
             raise UsageError(
                 f"The files in {folder} are incomplete or differ from the official ones. They are "
                 "pickles, which can run code, so they are not read. Download them again."
@@ -119,7 +124,8 @@ def _read_cifar(folder: Path, download: bool = False) -> Listings:
     return listings
 
 
-def _read_idx(folder: Path, files: list[str], classes: Sequence[str] | None = None) -> Listings:
+def _read_idx(folder: Path) -> Listings:
+    files = children(folder)[1]
     found = [match for match in map(_IDX_IMAGES.fullmatch, files) if match]
     if len(prefixes := {match[1] for match in found}) > 1:
         raise UsageError(f"{folder} holds several data sets: {', '.join(sorted(prefixes))}.")
@@ -131,8 +137,8 @@ def _read_idx(folder: Path, files: list[str], classes: Sequence[str] | None = No
             raise UsageError(f"{folder / match[0]} has no file of labels beside it.")
         split = "train" if match[2] == "train" else "test"
         arrays.setdefault(split, (folder / match[0], _idx_array(folder / label_file)))
-    if any(digest(labels) in _FASHION_LABEL_DIGESTS for _, labels in arrays.values()):
-        classes = FASHION_CLASSES
+    is_fashion = any(digest(labels) in _FASHION_LABEL_DIGESTS for _, labels in arrays.values())
+    classes = FASHION_CLASSES if is_fashion else None
     return {
         split: list_array(_idx_array(file), labels, split, classes=classes, file=file)
         for split, (file, labels) in arrays.items()

@@ -72,8 +72,10 @@ def read_parquet(shards: list[Path], columns: Columns) -> Listings:
             yield from _read_pictures(shard, image, rows[(start <= rows) & (rows < end)] - start)
 
     def stamps() -> Stamps:
-        parts = [row_stamps(shard, count) for shard, count in zip(shards, counts, strict=True)]
-        stamped = np.concatenate(parts) ^ np.uint64(schema.names.index(image) << 48)
+        parts = [
+            row_stamps(shard, image, count) for shard, count in zip(shards, counts, strict=True)
+        ]
+        stamped = np.concatenate(parts)
         if image not in encoded:  # the pictures are files of their own, which can change too
             paths = read(np.arange(len(stamped)))
             stamped ^= np.array([file_stamp(p) if isinstance(p, Path) else 0 for p in paths], "u8")
@@ -130,7 +132,8 @@ def _read_pictures(
             start, end = end, end + file.metadata.row_group(group).num_rows
             wanted = rows[(start <= rows) & (rows < end)] - start
             batches = file.iter_batches(_BATCH_ROWS, [group], [column], use_threads=False)
-            cells, first = [], 0
+            cells: Any = []
+            first = 0
             for row in wanted.tolist():
                 while row >= first + len(cells):
                     first, cells = first + len(cells), next(batches).column(0)

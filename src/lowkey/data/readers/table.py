@@ -103,12 +103,11 @@ def _header_and_rows(path: Path, columns: Columns) -> tuple[list[str], list[list
     width = max(map(len, [header, *body]))
     titles = [*header, *[""] * (width - len(header))]
     titles = [title or f"column {number}" for number, title in enumerate(titles, 1)]
-    if header and len(header) < width:
-        if long := next((row for row in body if any(row[len(header) :])), None):
-            raise UsageError(
-                f"{path}: the row {delimiter.join(long)!r} has more cells than the header. "
-                f"Put quotation marks around a value that holds {delimiter!r}."
-            )
+    if header and (long := next((row for row in body if any(row[len(header) :])), None)):
+        raise UsageError(
+            f"{path}: the row {delimiter.join(long)!r} has more cells than the header. "
+            f"Put quotation marks around a value that holds {delimiter!r}."
+        )
     return [f"{t} ({n})" if titles.count(t) > 1 else t for n, t in enumerate(titles, 1)], body
 
 
