@@ -45,6 +45,7 @@ def padded_crop(batch: Tensor, padding: int, generator: Generator) -> Tensor:
 
 def mirror(batch: Tensor, chosen: Tensor) -> Tensor:
     """Flip left to right the images where `chosen`, a host tensor, is true."""
+    batch = batch.contiguous(memory_format=torch.channels_last)
     both = torch.cat([as_rows(batch), as_rows(batch.flip(3))])
     picks = torch.arange(len(batch)) + chosen * len(batch)
     return from_rows(both.index_select(0, send(picks, batch.device)), batch.shape[1])
@@ -72,26 +73,31 @@ def draw_boxes(aspects: Tensor, min_area: float, shape: float, generator: Genera
 def resize_boxes(batch: Tensor, boxes: Tensor, height: int, width: int) -> Tensor:
     """Each uint8 image's box, resized bilinearly to `height` by `width`."""
     left, top, box_width, box_height = boxes
-    tall = _resample_rows(batch, top, box_height, height)
-    turned = _resample_rows(tall.transpose(2, 3), left, box_width, width)
-    return turned.round_().to(torch.uint8).transpose(2, 3)
+    channels = batch.shape[1]
+    rows = _resample(as_rows(batch), top, box_height, height, group=1)
+    columns = _resample(rows.mT, left, box_width, width, group=channels)
+    return from_rows(columns.mT.contiguous(), channels)
 
 
-def _resample_rows(batch: Tensor, start: Tensor, extent: Tensor, size: int) -> Tensor:
-    """Each new row is a weighted sum of two old ones, which is what an embedding bag computes."""
-    count, channels, height, width = batch.shape
+def _resample(lines: Tensor, start: Tensor, extent: Tensor, size: int, group: int) -> Tensor:
+    """Resize the middle axis of a uint8 tensor, along which `group` lines belong to each pixel.
+
+    Each new line is a weighted sum of two old ones, which is what an embedding bag computes.
+    """
+    count, total, length = lines.shape
+    pixels = total // group
     centres = start[:, None] + extent[:, None] * (torch.arange(size) + 0.5) / size
-    positions = (centres * height - 0.5).clamp(0, height - 1)
-    neighbours = torch.stack([positions.floor(), positions.ceil()], 2).long()
-    weights = torch.stack([1 - positions.frac(), positions.frac()], 2)
-    planes = torch.arange(count * channels).view(count, channels, 1, 1) * height
-    rows = F.embedding_bag(
-        send((planes + neighbours[:, None]).view(-1, 2), batch.device),
-        batch.contiguous().float().view(-1, width),
+    positions = (centres * pixels - 0.5).clamp(0, pixels - 1).repeat_interleave(group, dim=1)
+    offsets = torch.arange(count)[:, None] * total + torch.arange(group).repeat(size)
+    neighbours = torch.stack([positions.floor(), positions.ceil()]).long() * group + offsets
+    weights = torch.stack([1 - positions.frac(), positions.frac()])
+    sums = F.embedding_bag(
+        send(neighbours.flatten(1).T, lines.device),
+        lines.contiguous().float().flatten(0, 1),
         mode="sum",
-        per_sample_weights=send(weights.repeat_interleave(channels, 0).view(-1, 2), batch.device),
+        per_sample_weights=send(weights.flatten(1).T, lines.device),
     )
-    return rows.view(count, channels, size, width)
+    return sums.round_().to(torch.uint8).view(count, size * group, length)
 
 
 def holes(batch: Tensor, side: int | Tensor, generator: Generator) -> tuple[Tensor, Tensor]:
