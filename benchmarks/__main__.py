@@ -4,7 +4,17 @@ import argparse
 import importlib
 from pathlib import Path
 
-NAMES = ["training", "drop_in", "small_images", "photos", "suspects", "loading", "features"]
+NAMES = [
+    "training",
+    "drop_in",
+    "small_images",
+    "photos",
+    "suspects",
+    "loading",
+    "augmentation",
+    "reporting",
+    "interfaces",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

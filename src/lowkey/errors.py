@@ -2,7 +2,9 @@
 
 import difflib
 import importlib
+import shlex
 from collections.abc import Iterable
+from pathlib import Path
 from types import ModuleType
 
 
@@ -12,6 +14,20 @@ class UsageError(ValueError):
 
 class InapplicableError(UsageError):
     """A valid setting that cannot act on the chosen model."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM stopped the run or study in a folder, and it can go on."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+
+    def __str__(self) -> str:
+        return f"Stopped. To go on: {resume_command(self.args[0])}"
+
+
+def resume_command(folder: Path) -> str:
+    return f"lowkey resume {shlex.quote(str(folder))}"
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:

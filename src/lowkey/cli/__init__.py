@@ -1,1 +1,55 @@
-"""The lowkey command."""
+"""The lowkey command. Each subcommand imports torch only when it runs."""
+
+import signal
+import sys
+from typing import Any
+
+import typer
+from typer.core import TyperGroup
+
+from lowkey.cli.compare import compare
+from lowkey.cli.export import export
+from lowkey.cli.inspect import inspect
+from lowkey.cli.observe import observe
+from lowkey.cli.predict import evaluate, predict
+from lowkey.cli.report import report
+from lowkey.cli.reproduce import reproduce
+from lowkey.cli.train import resume, train
+from lowkey.console import note
+from lowkey.errors import Interrupted, UsageError
+
+USER_ERROR, INTERRUPTED = 2, 130
+
+
+class Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Interrupted as stop:
+            note(str(stop))
+            sys.exit(INTERRUPTED)
+        except BrokenPipeError:
+            raise
+        except (UsageError, OSError) as error:
+            note(f"Error: {error}")
+            sys.exit(USER_ERROR)
+
+
+app = typer.Typer(
+    cls=Commands,
+    help="Train accurate, calibrated image classifiers that tolerate wrong labels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    *(train, resume, evaluate, predict, inspect, export),
+    *(compare, reproduce, report, observe),
+):
+    app.command()(command)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # pre-emption is a Ctrl-C
+    app(prog_name="lowkey")

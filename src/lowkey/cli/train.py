@@ -1,0 +1,82 @@
+"""`lowkey train` and `lowkey resume`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lowkey.cli.flags import AsJson, with_train_flags
+from lowkey.console import say
+
+
+@with_train_flags
+def train(
+    flags: dict[str, Any],
+    data: Annotated[
+        str | None,
+        typer.Argument(
+            help="A folder, a CSV, Parquet or NPZ file, or a name such as cifar10. "
+            "Without it, the embedded sample of Fashion-MNIST."
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="By default, a new runs/NAME-N.")
+    ] = None,
+    recipe: Annotated[
+        str | None,
+        typer.Option(metavar="NAME|FILE.toml", help="By default, the one that suits the images."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train one classifier."""
+    from lowkey.api import start_run
+
+    _show(start_run(data, out, recipe, flags), as_json)
+
+
+def resume(
+    run: Annotated[Path, typer.Argument(help="The folder of a run or a study.")],
+    data: Annotated[str | None, typer.Option(help="Where a run's data is, if it moved.")] = None,
+    device: Annotated[str | None, typer.Option(help="Another device for a run.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Finish an interrupted run or study."""
+    if (run / "study.json").exists():
+        if data or device or as_json:
+            raise typer.BadParameter("--data, --device and --json act on a run, not on a study.")
+        from lowkey.studies.execution import resume_study
+
+        raise typer.Exit(0 if resume_study(run) else 1)
+    from lowkey.api import resume_run
+
+    _show(resume_run(run, data, device), as_json)
+
+
+def describe_scores(split: str, scores: dict[str, Any]) -> str:
+    return (
+        f"{split}: accuracy {scores['accuracy']:.2%} on {scores['count']:,} images, "
+        f"calibration error {scores['ece']:.3f} "
+        f"({scores['uncalibrated_ece']:.3f} before the temperature)"
+    )
+
+
+def _show(folder: Path | None, as_json: bool) -> None:
+    if folder is None:
+        return
+    from lowkey.runs.folder import SUSPECTS, Run
+
+    summary = Run(folder).summary
+    if as_json:
+        print(json.dumps({"path": str(folder), **summary}))
+        return
+    say(f"Trained in {summary['train_seconds']:,.1f} s.")
+    if summary["noise_rate"]:
+        say(f"About {summary['noise_rate']:.0%} of the labels look wrong.")
+    if summary["suspect_count"]:
+        say(f"Labels worth a look: {summary['suspect_count']:,}, in {folder / SUSPECTS}")
+    for split, title in (("val", "Validation"), ("test", "Test")):
+        if summary[split]:
+            say(describe_scores(title, summary[split]))
+    say(f"Report: {folder / 'report.html'}")
+    say(f"Run: {folder}")

@@ -1,0 +1,80 @@
+"""Choosing a device, and getting the most from it."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from lowkey.errors import UsageError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """The device of that name; for "auto", the accelerator if there is one."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    present = ["cpu"]
+    if accelerator is not None:
+        kind = accelerator.type
+        present += [kind, *(f"{kind}:{index}" for index in range(torch.accelerator.device_count()))]
+    if name == "auto":
+        name = "cpu" if accelerator is None else accelerator.type
+    if name not in present:
+        raise UsageError(f"There is no device {name!r} here. Choose from: {', '.join(present)}.")
+    if name == "cuda" and "LOCAL_RANK" in os.environ:
+        return pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
+    return torch.device(name)
+
+
+def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """For "auto", bfloat16 on a CPU that has instructions for it, and float32 elsewhere."""
+    if precision == "auto" and device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
+        return torch.bfloat16
+    return torch.bfloat16 if precision == "bfloat16" else torch.float32
+
+
+def inference_batch_size(pixels: int, device: torch.device) -> int:
+    """For images of that many pixels. On a CPU, few enough that activations stay in its cache."""
+    return max(1, min(64, 300_000 // pixels) if device.type == "cpu" else 2_000_000 // pixels)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Stop glibc from returning each activation to the kernel, only to fault it in again.
+
+    That costs up to half of a step on the CPU. The setting is the whole process's while it lasts.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # Where glibc's own thresholds settle in a process that frees large tensors.
+        libc.mallopt(_M_MMAP_MAX, 2**16)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
+        libc.malloc_trim(0)
+
+
+@contextmanager
+def repeatable_kernels(device: torch.device) -> Iterator[None]:
+    """Leave the caller's random state alone, and ask cuDNN for the same sums every time."""
+    cudnn = torch.backends.cudnn
+    before, cudnn.deterministic = cudnn.deterministic, True
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        cudnn.deterministic = before

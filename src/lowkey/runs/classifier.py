@@ -1,0 +1,159 @@
+"""A trained model with its classes, its preprocessing and its temperature."""
+
+import copy
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from lowkey.console import note
+from lowkey.data.augment import normalize
+from lowkey.data.decoding import Picture, UnreadableImageError, decode_batches
+from lowkey.data.images import ImageSet
+from lowkey.data.loading import Dataset, load_images
+from lowkey.data.sources import open_source
+from lowkey.data.view import View
+from lowkey.devices import inference_batch_size, pick_device
+from lowkey.diagnostics.metrics import score
+from lowkey.files import write_bytes, write_json
+from lowkey.models.folding import fold_norms
+from lowkey.models.inference import fast_linear_layers
+from lowkey.models.network import ModelSpec
+from lowkey.models.registry import build_model
+from lowkey.runs.folder import MODEL, WEIGHTS, Run, read_json
+
+
+@dataclass(eq=False, repr=False)
+class Classifier:
+    model: nn.Module  # takes normalised pixels, and gives logits before the temperature
+    spec: ModelSpec
+    classes: list[str]  # in output order
+    view: View
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    path: Path
+    device: torch.device
+    temperature: float = 1.0
+
+    def __repr__(self) -> str:
+        return f"<Classifier {self.spec.name}, {len(self.classes)} classes, in {self.path}>"
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return Run(self.path).summary
+
+    def predict(self, inputs: Iterable[Picture] | str | os.PathLike[str] | Image.Image) -> Tensor:
+        """Calibrated probabilities on the CPU: a row for each path, PIL image, array or tensor.
+
+        An unreadable input raises `UnreadableImageError`.
+        """
+        is_one = isinstance(inputs, str | bytes | os.PathLike | Image.Image)
+        items: list[Any] = [inputs] if is_one else list(inputs)  # type: ignore[arg-type]
+        rows = []
+        for index, result in enumerate(self.predict_each(items)):
+            if isinstance(result, str):
+                item = items[index]
+                name = item if isinstance(item, str | os.PathLike) else f"input {index}"
+                raise UnreadableImageError(f"Cannot read {name}: {result}.")
+            rows.append(result)
+        return torch.stack(rows) if rows else torch.empty(0, len(self.classes))
+
+    def predict_each(self, inputs: Iterable[Picture]) -> Iterator[Tensor | str]:
+        """For each input in turn, its probabilities, or the reason why it cannot be read."""
+        for batch, errors in decode_batches(inputs, self.view, self._batch_size):
+            logits = self._forward(self._folded, batch).cpu()
+            rows = iter((logits / self.temperature).softmax(1))
+            yield from (next(rows) if error is None else error for error in errors)
+
+    def evaluate(
+        self, data: object, split: str | None = None, path_column: str = "", label_column: str = ""
+    ) -> dict[str, Any]:
+        """Scores on labelled images: on `split`, or else `test`, else `val`, else all there are."""
+        source = open_source(data, path_column=path_column, label_column=label_column)
+        split = split or next(name for name in ("test", "val", "train") if name in source.splits)
+        dataset = load_images(source, self.view, splits=[split]).with_classes(self.classes)
+        note_skipped(dataset)
+        images = dataset.splits[split]
+        scores = self.score(self.logits(images), images.labels)
+        return {"split": split if source.is_split else "all", **scores, "skipped": dataset.skipped}
+
+    def score(self, logits: Tensor, labels: Tensor) -> dict[str, float]:
+        before = {"uncalibrated_ece": score(logits, labels)["ece"]}
+        return score(logits, labels, self.temperature) | before
+
+    def logits(self, images: ImageSet, model: nn.Module | None = None) -> Tensor:
+        """Logits on the CPU, before the temperature. `model` stands in while it is in training."""
+        model = self._folded if model is None else model
+        parts = [self._forward(model, batch) for batch in images.batches(self._batch_size)]
+        return torch.cat(parts).cpu() if parts else torch.empty(0, len(self.classes))
+
+    def normalize(self, pixels: Tensor) -> Tensor:
+        """The model's input for uint8 `pixels`, (B, C, H, W)."""
+        return normalize(pixels.to(self.device), self.mean, self.std)
+
+    def save(self) -> None:
+        weights = {name: tensor.contiguous() for name, tensor in self.model.state_dict().items()}
+        write_bytes(self.path / WEIGHTS, safetensors.torch.save(weights))
+        description = {
+            "spec": asdict(self.spec),
+            "classes": self.classes,
+            "view": asdict(self.view),
+            "mean": self.mean,
+            "std": self.std,
+            "temperature": self.temperature,
+        }
+        write_json(self.path / MODEL, description)
+
+    @cached_property
+    def _folded(self) -> nn.Module:
+        return fold_norms(copy.deepcopy(self.model).eval())
+
+    @property
+    def _batch_size(self) -> int:
+        return inference_batch_size(self.view.height * self.view.width, self.device)
+
+    @torch.no_grad()
+    def _forward(self, model: nn.Module, pixels: Tensor) -> Tensor:
+        if not len(pixels):
+            return torch.empty(0, len(self.classes))
+        with fast_linear_layers(self.device):
+            logits: Tensor = model(self.normalize(pixels))
+        return logits
+
+
+def note_skipped(dataset: Dataset, most: int = 10) -> None:
+    if dataset.skipped:
+        note(f"Skipped {len(dataset.skipped):,} of the images:")
+        for name, reason in dataset.skipped[:most]:
+            note(f"  {name}: {reason}")
+        if len(dataset.skipped) > most:
+            note("  and more, which `lowkey inspect` lists.")
+
+
+def load(path: Path | str, device: str = "auto") -> Classifier:
+    """The classifier of a finished run. It needs no network, and runs no code from the folder."""
+    run, target = Run(path), pick_device(device)
+    run.require_finished()
+
+    def described(file: Path) -> Classifier:
+        saved = read_json(file)
+        spec = ModelSpec(**{**saved["spec"], "image_size": tuple(saved["spec"]["image_size"])})
+        with torch.random.fork_rng(devices=[]):
+            model = build_model(spec).eval()
+        view, mean, std = View(**saved["view"]), tuple(saved["mean"]), tuple(saved["std"])
+        return Classifier(
+            model, spec, saved["classes"], view, mean, std, run.path, target, saved["temperature"]
+        )
+
+    classifier = run.read(MODEL, described)
+    model = classifier.model
+    run.read(WEIGHTS, lambda file: model.load_state_dict(safetensors.torch.load_file(file)))
+    model.to(target)
+    return classifier

@@ -1,0 +1,182 @@
+"""A run's folder. docs/run-format.md describes each file."""
+
+import csv
+import itertools
+import json
+import tomllib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import filelock
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from lowkey.errors import UsageError, resume_command
+from lowkey.files import write_bytes, write_text
+
+T = TypeVar("T")
+
+FORMAT = 1
+ORIGIN = "run.json"  # written first
+CONFIG = "config.toml"
+METRICS = "metrics.jsonl"
+WEIGHTS = "model.safetensors"
+MODEL = "model.json"
+SUSPECTS = "suspects.csv"
+SUMMARY = "summary.json"  # written last
+_LOCK = ".lock"
+_DAMAGE = (ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    logits: Tensor  # before the temperature
+    labels: Tensor
+    names: Sequence[str]
+
+    def save(self, folder: Path, split: str) -> None:
+        tensors = {"logits": self.logits.contiguous(), "labels": self.labels.contiguous()}
+        names = {"names": json.dumps(list(self.names))}
+        write_bytes(folder / _predictions_file(split), safetensors.torch.save(tensors, names))
+
+
+class Run:
+    """Reads a run's folder, finished or not."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).expanduser()
+        if self.finished:
+            self._check_format(self.summary)
+        if self.started:
+            self._check_format(self.origin)
+
+    @property
+    def started(self) -> bool:
+        return (self.path / ORIGIN).exists()
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / SUMMARY).exists()
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        return self.read(ORIGIN, read_json)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        self.require_finished()
+        return self.read(SUMMARY, read_json)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.read(CONFIG, lambda path: tomllib.loads(path.read_text("utf-8-sig")))
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        if not (self.path / METRICS).exists():
+            return []
+        return self.read(METRICS, lambda path: [*map(json.loads, path.read_bytes().splitlines())])
+
+    @property
+    def suspects(self) -> list[dict[str, str]]:
+        def rows(path: Path) -> list[dict[str, str]]:
+            with path.open(encoding="utf-8-sig", newline="") as file:
+                return list(csv.DictReader(file))
+
+        return self.read(SUSPECTS, rows)
+
+    def require_finished(self) -> None:
+        if self.started and not self.finished:
+            command = resume_command(self.path)
+            raise UsageError(f"{self.path} has not finished. To finish it: {command}")
+        if not self.finished:
+            raise UsageError(f"{self.path} is not the folder of a run: it has no {SUMMARY}.")
+
+    def predictions(self, split: str) -> Predictions | None:
+        name = _predictions_file(split)
+        return self.read(name, _read_predictions) if (self.path / name).exists() else None
+
+    def read(self, name: str, parse: Callable[[Path], T]) -> T:
+        """`parse` of one of the run's files, with a plain message if it is missing or damaged."""
+        if not (self.path / name).is_file():
+            raise UsageError(f"{self.path} is not the folder of a whole run: it has no {name}.")
+        try:
+            return parse(self.path / name)
+        except _DAMAGE as error:
+            raise UsageError(f"{self.path / name} is damaged: {error}") from error
+
+    def _check_format(self, content: dict[str, Any]) -> None:
+        if (version := content.get("format")) != FORMAT:
+            raise UsageError(
+                f"{self.path} has run format {version}, and this lowkey reads format {FORMAT}. "
+                "A newer format needs a newer lowkey."
+            )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes()))
+
+
+def write_metrics(folder: Path, metrics: list[dict[str, Any]]) -> None:
+    write_text(folder / METRICS, "".join(json.dumps(row) + "\n" for row in metrics))
+
+
+def new_folder(name: str, out: Path | str | None = None) -> Path:
+    """Make `out`, or else the first free `runs/NAME-N`. A folder that holds anything is refused."""
+    if out is None:
+        for number in itertools.count(1):
+            if not (folder := Path("runs") / f"{name}-{number}").exists():
+                folder.parent.mkdir(exist_ok=True)
+                try:
+                    folder.mkdir()
+                    return folder
+                except FileExistsError:  # another process was quicker
+                    continue
+    assert out is not None
+    folder = Path(out).expanduser()
+    if folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
+        raise UsageError(
+            f"{folder} exists already, and lowkey never overwrites. Choose another --out, "
+            f"or finish an interrupted run with: {resume_command(folder)}"
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def discard_if_empty(folder: Path) -> None:
+    """Leave no trace of a run that was refused before it began."""
+    if {path.name for path in folder.iterdir()} <= {_LOCK}:
+        with suppress(UsageError, OSError):  # it is another process's, or the working folder
+            with locked(folder):
+                (folder / _LOCK).unlink()
+            folder.rmdir()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the only writer of `folder`. The system frees the lock of a process that is killed."""
+    lock = filelock.FileLock(folder / _LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(f"Another process is writing to {folder}.") from None
+    try:
+        for leftover in folder.glob(".*.partial"):
+            leftover.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def _predictions_file(split: str) -> str:
+    return f"predictions-{split}.safetensors"
+
+
+def _read_predictions(path: Path) -> Predictions:
+    with safetensors.safe_open(path, "pt") as file:
+        names = json.loads(file.metadata()["names"])
+        return Predictions(file.get_tensor("logits"), file.get_tensor("labels"), names)

@@ -1,0 +1,64 @@
+"""Checkpoints, and stopping at one when asked to."""
+
+import io
+import pickle
+import signal
+import threading
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowkey.console import note
+from lowkey.errors import UsageError
+from lowkey.files import replacing
+
+LATEST, PREVIOUS = "checkpoint.pt", "checkpoint-previous.pt"
+
+
+def save_checkpoint(folder: Path, state: dict[str, Any]) -> None:
+    buffer = io.BytesIO()  # torch's own writer would hide a full disk behind a RuntimeError
+    torch.save(state, buffer)
+    with replacing(folder / LATEST) as scratch:
+        scratch.write_bytes(buffer.getbuffer())
+        if (folder / LATEST).exists():
+            (folder / LATEST).replace(folder / PREVIOUS)
+
+
+def load_checkpoint(folder: Path) -> dict[str, Any] | None:
+    """The newest checkpoint that is whole, or None if the run has written none."""
+    paths = [path for name in (LATEST, PREVIOUS) if (path := folder / name).exists()]
+    for path in paths:
+        try:
+            with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums
+                if archive.testzip() is None:
+                    state: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
+                    if path != paths[0]:
+                        note(f"{paths[0]} is damaged. Going on from the checkpoint before it.")
+                        paths[0].unlink()
+                    return state
+        except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError, ValueError):
+            continue
+    if paths:
+        raise UsageError(
+            f"The checkpoints in {folder} are damaged. Restore a copy, or delete "
+            f"{' and '.join(path.name for path in paths)} to train this run from its start."
+        )
+    return None
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Yield a list that collects SIGINT and SIGTERM, which would otherwise strike mid-step."""
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    is_main = threading.current_thread() is threading.main_thread()  # no other may set handlers
+    before = {n: signal.signal(n, lambda n, _: received.append(n)) for n in numbers if is_main}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

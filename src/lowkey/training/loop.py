@@ -1,0 +1,213 @@
+"""The epochs of a run: batches, evaluation, metrics and checkpoints."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowkey.console import note, progress_bar
+from lowkey.data.augment import Augment
+from lowkey.data.images import ImageSet
+from lowkey.data.splits import Splits
+from lowkey.devices import synchronize
+from lowkey.diagnostics.metrics import score
+from lowkey.diagnostics.outputs import output_statistics
+from lowkey.errors import Interrupted, UsageError
+from lowkey.runs.classifier import Classifier
+from lowkey.runs.folder import write_metrics
+from lowkey.seeding import stream
+from lowkey.training.checkpoints import load_checkpoint, save_checkpoint, stop_requests
+from lowkey.training.config import Config
+from lowkey.training.learner import Learner
+from lowkey.training.tally import Tally
+from lowkey.training.world import World
+
+CHECKPOINT_SHARE = 0.01  # of the time, at most, for checkpoints at the ends of epochs
+
+
+@dataclass
+class History:
+    metrics: list[dict[str, Any]] = field(default_factory=list)  # one for each finished epoch
+    selected_epoch: int = 0
+    selected_weights: dict[str, Tensor] = field(default_factory=dict)
+    # The current epoch so far.
+    seconds: float = 0.0
+    expected_depth: float = 0.0
+    realized_depth: float = 0.0
+
+
+class Loop:
+    """Trains `classifier.model`. Every random draw follows from the seed and the step's number."""
+
+    def __init__(
+        self, classifier: Classifier, splits: Splits, config: Config, folder: Path, world: World
+    ) -> None:
+        self.classifier, self.splits, self.config = classifier, splits, config
+        self.folder, self.world, self.device = folder, world, classifier.device
+        steps = steps_per_epoch(len(splits.train), config.train.batch_size, world.size)
+        self.learner = Learner(classifier.model, config, steps, self.device, world)
+        self.augment = Augment(
+            classifier.mean, classifier.std, config.train.seed, **asdict(config.augment)
+        )
+        self.images = splits.train.to(self.device)
+        self.tally = Tally(splits.train.labels, self.device)
+        self.history = History()
+        self.saved_at, self.saving_took = time.monotonic(), 0.0
+
+    def run(self) -> History:
+        self._restore()
+        epochs = self.config.train.epochs
+        with stop_requests() as stop:
+            while (epoch := len(self.history.metrics)) < epochs:
+                self._train_epoch(epoch, lambda: self.world.any(bool(stop)))
+                self._end_epoch(epoch)
+                is_cheap = self.saving_took < CHECKPOINT_SHARE * (time.monotonic() - self.saved_at)
+                if is_cheap or epoch + 1 == epochs:
+                    self._save()
+            if self.world.any(bool(stop)):
+                raise Interrupted(self.folder)
+        return self.history
+
+    def take_step(self, indices: Tensor, on_device: Tensor, epoch: int) -> None:
+        learner, world = self.learner, self.world
+        own = indices[world.share(len(indices))]
+        images, mixed = self.augment(
+            self.images, own, epoch=epoch, step=learner.steps_taken, shard=world.rank
+        )
+        self.tally.add(on_device, *learner.step(images, self.tally.labels[on_device], mixed))
+        if learner.depth:
+            self.history.expected_depth += 1 - fmean(learner.depth.death_rates)
+            self.history.realized_depth += fmean(learner.depth.shares_run)
+
+    def _train_epoch(self, epoch: int, must_stop: Callable[[], bool]) -> None:
+        started = time.perf_counter()
+        steps, train = self.learner.steps_per_epoch, self.config.train
+        order = torch.randperm(len(self.images), generator=stream(train.seed, "order", epoch))
+        batches = zip(*(o.tensor_split(steps) for o in (order, order.to(self.device))), strict=True)
+        done = self.learner.steps_taken - epoch * steps
+        self.learner.model.train()
+        with progress_bar(f"Epoch {epoch + 1}/{train.epochs}", steps) as advance:
+            advance(done)
+            for indices, on_device in list(batches)[done:]:
+                stopping = must_stop()
+                if stopping or time.monotonic() - self.saved_at > train.checkpoint_seconds:
+                    self._count_time(started)
+                    self._save()
+                    started = time.perf_counter()
+                if stopping:
+                    raise Interrupted(self.folder)
+                self.take_step(indices, on_device, epoch)
+                advance(1)
+        self._count_time(started)
+
+    def _count_time(self, started: float) -> None:
+        synchronize(self.device)
+        self.history.seconds += time.perf_counter() - started
+
+    def _end_epoch(self, epoch: int) -> None:
+        learner, history, config = self.learner, self.history, self.config.train
+        self.world.share_buffers(learner.model)
+        self._check_finite()
+        row: dict[str, Any] = {
+            "epoch": epoch + 1,
+            "progress": learner.depth.progress if learner.depth else (epoch + 1) / config.epochs,
+            "learning_rate": learner.learning_rate,
+            "seconds": history.seconds,
+            "images": len(self.images),
+            "train": self.tally.end_epoch(),
+        }
+        if self.splits.val:
+            row["val"] = self._evaluate(self.splits.val)
+        if self.splits.test and config.track_test:
+            row["test"] = self._evaluate(self.splits.test)
+        if learner.depth:
+            row["depth"] = {
+                "death_rates": learner.depth.death_rates,
+                "expected": history.expected_depth / learner.steps_per_epoch,
+                "realized": history.realized_depth / learner.steps_per_epoch,
+            }
+        history.metrics.append(row)
+        history.seconds = history.expected_depth = history.realized_depth = 0.0
+        if config.select == "best":
+            is_selected = row["val"]["accuracy"] >= max(
+                m["val"]["accuracy"] for m in history.metrics
+            )
+        else:
+            is_selected = epoch + 1 == config.epochs
+        if is_selected:
+            history.selected_epoch, history.selected_weights = epoch + 1, learner.plain_weights()
+        if self.world.leads:
+            write_metrics(self.folder, history.metrics)
+            note(_progress_line(row, config.epochs))
+
+    def _evaluate(self, images: ImageSet) -> dict[str, float]:
+        self.learner.model.eval()
+        own = images.subset(torch.arange(len(images))[self.world.share(len(images))])
+        logits = self.classifier.logits(own, self.learner.model)
+        logits = self.world.gather(logits, len(images))
+        if not logits.isfinite().all():
+            raise self._diverged()
+        return score(logits, images.labels) | output_statistics(logits, images.labels)
+
+    def _check_finite(self) -> None:
+        tensors = [self.tally.sums, *self.learner.model.state_dict().values()]
+        tensors += [loss for *_, loss in self.tally.pending]
+        if not math.isfinite(torch.stack([tensor.float().sum() for tensor in tensors]).sum()):
+            raise self._diverged()
+
+    def _diverged(self) -> UsageError:
+        rate = self.config.optimizer.learning_rate
+        causes = [f"too high a learning rate (try --set optimizer.learning_rate={rate / 10:g})"]
+        if isinstance(beta := self.config.loss.output_decay, float) and beta > 1:
+            causes.insert(0, f"--output-decay {beta:g}, which is very strong")
+        return UsageError(
+            f"Training diverged by step {self.learner.steps_taken}: the loss or the weights are "
+            f"NaN or infinite. The likely cause is {' or '.join(causes)}."
+        )
+
+    def _save(self) -> None:
+        started = time.monotonic()
+        if self.world.leads:
+            self._check_finite()  # so that the last good state stays
+            state = {
+                "learner": self.learner.state_dict(),
+                "tally": self.tally.state_dict(),
+                "history": vars(self.history),
+            }
+            save_checkpoint(self.folder, state)
+        self.saved_at = time.monotonic()
+        self.saving_took = self.saved_at - started
+
+    def _restore(self) -> None:
+        state = self.world.leaders(load_checkpoint(self.folder) if self.world.leads else None)
+        if state is not None:
+            self.learner.load_state_dict(state["learner"])
+            self.tally.load_state_dict(state["tally"])
+            self.history = History(**state["history"])
+            note(f"Resuming at step {self.learner.steps_taken} of {self.learner.total_steps}.")
+
+
+def steps_per_epoch(images: int, batch_size: int, processes: int = 1) -> int:
+    """An epoch is cut into batches of nearly equal size, so that none is too small to normalise."""
+    most = images // (2 * processes)
+    if not most or batch_size < 2 * processes:
+        raise UsageError(
+            f"Each of {processes} processes needs two images a batch, and there are "
+            f"{images} training images in batches of {batch_size}."
+        )
+    return min(math.ceil(images / batch_size), most)
+
+
+def _progress_line(row: dict[str, Any], epochs: int) -> str:
+    parts = [
+        f"Epoch {row['epoch']:>{len(str(epochs))}}/{epochs}",
+        f"loss {row['train']['loss']:.3f}",
+    ]
+    parts += [f"{split} {row[split]['accuracy']:.1%}" for split in ("train", "val") if split in row]
+    return "  ".join([*parts, f"{row['images'] / row['seconds']:,.0f} images/s"])

@@ -1,0 +1,148 @@
+"""Choosing a recipe for the data, and refusing what cannot work before any work is done."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from lowkey.data.augment import Augment
+from lowkey.data.sources import Source
+from lowkey.data.splits import parse_noise
+from lowkey.data.view import View
+from lowkey.depth import parse_schedule
+from lowkey.devices import pick_device
+from lowkey.errors import InapplicableError, UsageError
+from lowkey.models.registry import check_model_name, has_residual_blocks
+from lowkey.training.config import Config
+from lowkey.training.settings import (
+    Settings,
+    apply_settings,
+    read_recipe,
+    recipe_names,
+    to_settings,
+)
+
+SMALL_IMAGES = 64  # px; anything larger is a photo
+PHOTO_SIZE = 224  # for a timm network that no recipe gives a size
+
+_NEED_EPOCHS = (
+    *("train.epochs", "train.batch_size", "train.select", "train.track_test", "loss.schedule"),
+    *("optimizer.", "augment.", "depth."),
+)
+
+
+def plan(source: Source, recipe: str | os.PathLike[str] | None, settings: Settings) -> Config:
+    """The whole config: a recipe of lowkey's, then the user's recipe file, then `settings`."""
+    settings = to_settings(settings)
+    is_file = recipe is not None and recipe not in recipe_names()
+    from_file = read_recipe(recipe) if recipe and is_file else {}
+    given = from_file | settings
+    base = read_recipe(recipe_name(source, recipe, given))
+    config = apply_settings(Config(), base | given | {"data.source": source.location})
+    check_model_name(config.model.name)
+
+    if config.model.name != base.get("model.name") and "data.image_size" not in given:
+        config = apply_settings(config, {"data.image_size": 0})  # the recipe's suits its own model
+    if not config.data.image_size:
+        config = apply_settings(config, {"data.image_size": _usual_size(config, source)})
+    if config.model.weights:
+        weights = Path(config.model.weights).expanduser().resolve()
+        config = apply_settings(config, {"model.weights": weights})
+
+    _check_applicable(config, settings)
+    _check_values(config, source)
+    return config
+
+
+def recipe_name(source: Source, recipe: str | os.PathLike[str] | None, settings: Settings) -> str:
+    """The recipe asked for by name, or else the one that suits the model and the images."""
+    if isinstance(recipe, str) and recipe in recipe_names():
+        asks_more = recipe == "photos" and settings.get("model.mode") == "finetune"
+        return "finetune" if asks_more else recipe
+    model, mode = settings.get("model.name", ""), settings.get("model.mode")
+    if mode in ("head", "finetune"):
+        return "photos" if mode == "head" else "finetune"
+    if model.startswith("timm/"):
+        return "resnet" if mode == "scratch" else "photos"
+    if model:
+        return "small" if model.startswith("quicknet") else "resnet"
+    size = settings.get("data.image_size") or max(source.image_size)
+    return "small" if size <= SMALL_IMAGES or mode == "scratch" else "photos"
+
+
+def view_of(config: Config, source: Source) -> View:
+    size = config.data.image_size
+    height, width = (size, size) if size else source.image_size
+    if config.model.mode == "scratch":
+        # ImageNet's convention: train on resized crops, evaluate on the central 224 of 256 px.
+        return View(
+            height, width, source.channels, 0.875 if config.augment.crop == "resized" else 1
+        )
+    return View(height, width, 3, _pretrained_input(config)[1])
+
+
+def describe(config: Config) -> str:
+    """The settings that matter most, in a sentence for the user."""
+    beta = config.loss.output_decay
+    if config.model.mode == "head":
+        return f"a linear head on frozen {config.model.name} features; output decay {beta}"
+    start = "from scratch" if config.model.mode == "scratch" else "fine-tuned"
+    flips = "off" if config.augment.flip == "off" else "on (--no-flip for digits and text)"
+    return (
+        f"{config.model.name} {start}, {config.train.epochs} epochs of {config.optimizer.name} "
+        f"in batches of {config.train.batch_size}; output decay {beta}; "
+        f"stochastic depth {config.depth.schedule}; mirroring {flips}"
+    )
+
+
+def _pretrained_input(config: Config) -> Any:
+    from lowkey.models.pretrained import pretrained_input
+
+    return pretrained_input(config.model.name)
+
+
+def _usual_size(config: Config, source: Source) -> int:
+    is_timm = config.model.name.startswith("timm/")
+    if config.model.mode == "scratch" and max(source.image_size) <= SMALL_IMAGES:
+        return 0
+    return min(PHOTO_SIZE, _pretrained_input(config)[0]) if is_timm else SMALL_IMAGES
+
+
+def _check_applicable(config: Config, settings: Settings) -> None:
+    model, depth = config.model, config.depth.schedule
+    if model.mode != "scratch" and not model.name.startswith("timm/"):
+        raise InapplicableError(
+            f"{model.name} has no pretrained weights to start from. Choose a timm/NAME model, "
+            "or train it from scratch with --recipe resnet."
+        )
+    if model.mode == "scratch" and model.weights:
+        raise InapplicableError("model.weights cannot act on a network trained from scratch.")
+    if model.mode == "head":
+        asked = settings | {"depth.schedule": depth}
+        for key, value in asked.items():
+            needs_epochs = key.startswith(_NEED_EPOCHS) and key != "optimizer.weight_decay"
+            if needs_epochs and value not in ("off", 0):
+                raise InapplicableError(
+                    f"{key}={value} cannot act on a frozen backbone, whose features are "
+                    "computed once. Add --finetune to train the whole network."
+                )
+        return
+    if depth != "off" and not has_residual_blocks(model.name):
+        raise InapplicableError(f"{model.name} has no residual blocks for --depth to skip.")
+    if config.optimizer.weight_decay == "tune":
+        raise InapplicableError(
+            "Only a head on frozen features tunes its weight decay. For a whole network, use "
+            "lowkey compare --vary optimizer.weight_decay=VALUE."
+        )
+
+
+def _check_values(config: Config, source: Source) -> None:
+    pick_device(config.train.device)
+    parse_noise(config.data.label_noise)
+    view = view_of(config, source)
+    Augment((), (), 0, **asdict(config.augment)).check(view.height, view.width)
+    if config.depth.schedule != "off":
+        try:
+            parse_schedule(config.depth.schedule)
+        except ValueError as error:
+            raise UsageError(str(error)) from error

@@ -1,0 +1,132 @@
+"""One run, from its config to its finished folder."""
+
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+import tomli_w
+import torch
+
+from lowkey.console import note
+from lowkey.decay import auto_beta
+from lowkey.devices import keeping_freed_memory, pick_device, repeatable_kernels
+from lowkey.diagnostics.calibration import calibrated_likelihood
+from lowkey.errors import Interrupted, UsageError
+from lowkey.files import write_bytes, write_json, write_text
+from lowkey.runs.folder import CONFIG, FORMAT, ORIGIN, SUMMARY, Run, locked
+from lowkey.training.config import Config
+from lowkey.training.fitting import Fit, fit_epochs, fit_frozen
+from lowkey.training.loop import Loop
+from lowkey.training.results import write_results
+from lowkey.training.settings import apply_settings, from_sections
+from lowkey.training.workbench import Workbench, new_classifier
+from lowkey.training.world import ALONE, World
+
+TUNED_FACTORS = (0.0, 1.0, 3.0)  # of Output Decay's "auto", each a whole training
+
+
+def train_run(config: Config, folder: Path, bench: Workbench, world: World = ALONE) -> Run:
+    """Start the run in `folder`, or go on with it. A finished one is left as it is."""
+    with ExitStack() as stack:
+        if world.leads:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(folder))
+        if not world.leaders(Run(folder).finished):
+            stack.enter_context(_explained_failures(folder))
+            stack.enter_context(repeatable_kernels(pick_device(config.train.device)))
+            stack.enter_context(keeping_freed_memory())
+            if config.loss.output_decay == "tune" and config.model.mode == "scratch":
+                _tune(config, folder, bench, world)
+            else:
+                _train(config, folder, bench, world)
+    return Run(folder)
+
+
+def stored_config(run: Run) -> Config:
+    return apply_settings(Config(), from_sections(run.config))
+
+
+def _train(config: Config, folder: Path, bench: Workbench, world: World) -> None:
+    dataset, splits = bench.dataset(config), bench.splits(config)
+    classifier = new_classifier(config, dataset, splits.train, folder)
+    fit: Fit | None = None
+    if config.model.mode != "scratch":
+        _begin(config, folder, dataset.fingerprint, world)
+        fit = fit_frozen(classifier, splits, config)
+    if config.model.mode != "head":
+        settled = apply_settings(config, {"loss.output_decay": fit.beta} if fit else {})
+        loop = Loop(classifier, splits, settled, folder, world)
+        if not fit:  # only now, when nothing can refuse the settings any more
+            _begin(config, folder, dataset.fingerprint, world)
+        fit = fit_epochs(loop, fit)
+    if fit and world.leads:
+        write_results(fit, config, bench.source.name, dataset, splits)
+
+
+def _tune(config: Config, folder: Path, bench: Workbench, world: World) -> None:
+    """Train with each strength in a folder of its own, and adopt the best on validation."""
+    bench.splits(config)
+    dataset = bench.dataset(config)
+    _begin(config, folder, dataset.fingerprint, world)
+    runs = []
+    for factor in TUNED_FACTORS:
+        beta = factor * auto_beta(len(dataset.classes))
+        note(f"Trying output decay {beta:g}.")
+        trial = apply_settings(config, {"loss.output_decay": beta})
+        runs.append(train_run(trial, folder / "tuning" / f"beta-{beta:g}", bench, world))
+    if world.leads:
+        best = max(runs, key=_validation_likelihood)
+        for path in sorted(best.path.glob("[!.]*"), key=lambda path: path.name == SUMMARY):
+            if path.name not in (CONFIG, ORIGIN) and path.suffix != ".pt":
+                write_bytes(folder / path.name, path.read_bytes())
+
+
+def _validation_likelihood(run: Run) -> float:
+    val = run.predictions("val")
+    assert val is not None
+    return calibrated_likelihood(val.logits, val.labels)
+
+
+def _begin(config: Config, folder: Path, fingerprint: str, world: World) -> None:
+    """Record what the run starts from or, if it has started, check that the data is the same."""
+    if not world.leads:
+        return
+    run = Run(folder)
+    if run.started:
+        if run.origin.get("fingerprint") != fingerprint:
+            raise UsageError(
+                f"The data has changed since the run in {folder} began: its images, labels or "
+                "classes differ. Restore the data, or train a new run."
+            )
+        return
+    versions = {name: version(name) for name in ("lowkey", "torch", "timm", "pillow")}
+    origin = {
+        "format": FORMAT,
+        "fingerprint": fingerprint,
+        "versions": {"python": platform.python_version(), **versions},
+        "device": str(pick_device(config.train.device)),
+        "threads": torch.get_num_threads(),
+        "processes": world.size,
+    }
+    write_text(folder / CONFIG, tomli_w.dumps(asdict(config)))
+    write_json(folder / ORIGIN, origin)
+
+
+@contextmanager
+def _explained_failures(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if Run(folder).started:
+            raise Interrupted(folder) from None
+        raise
+    except (MemoryError, RuntimeError) as error:
+        # The CPU's allocator raises a plain RuntimeError.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error):
+            raise UsageError(
+                "Out of memory. Try a smaller --batch-size, --image-size or --model."
+            ) from error
+        raise

@@ -1,0 +1,83 @@
+"""The processes that share a run under torchrun. A lone process is a world of one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lowkey.console import stderr
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one process that writes."""
+        return self.rank == 0
+
+    def share(self, count: int) -> slice:
+        """This process's rows out of `count`. Every row belongs to one process."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def gather(self, rows: Tensor, count: int) -> Tensor:
+        """All `count` rows from each process's share. Gradients reach this process's own."""
+        if self.size == 1:
+            return rows
+        whole = rows.new_zeros(count, *rows.shape[1:])
+        whole[self.share(count)] = rows.detach()
+        dist.all_reduce(whole)
+        whole[self.share(count)] = rows
+        return whole
+
+    def any(self, flag: bool) -> bool:
+        if self.size == 1:
+            return flag
+        votes = torch.tensor(int(flag))
+        dist.all_reduce(votes)
+        return bool(votes)
+
+    def leaders(self, value: T) -> T:
+        """The `value` that the leading process has."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values)
+        return values[0]
+
+    def wrap(self, model: nn.Module, skips_blocks: bool) -> nn.Module:
+        if self.size == 1:
+            return model
+        return nn.parallel.DistributedDataParallel(model, find_unused_parameters=skips_blocks)
+
+    def share_buffers(self, model: nn.Module) -> None:
+        """Give every process the leader's BatchNorm statistics, which are the ones saved."""
+        if self.size > 1:
+            for buffer in model.buffers():
+                dist.broadcast(buffer, 0)
+
+
+ALONE = World()
+
+
+@contextmanager
+def join_world() -> Iterator[World]:
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield ALONE
+        return
+    # gloo carries the flags that the hosts exchange, so that no step waits for a GPU.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    stderr.quiet = dist.get_rank() > 0
+    try:
+        yield World(dist.get_rank(), dist.get_world_size())
+    finally:
+        stderr.quiet = False
+        dist.destroy_process_group()
