@@ -1,0 +1,104 @@
+"""Carrying a study out: train what is missing, then write the results and the page."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from lowkey import console
+from lowkey.errors import Interrupted, UsageError, resume_command
+from lowkey.report.page import write_report
+from lowkey.runs.folder import Run, locked, new_folder
+from lowkey.studies.cluster import train_on_cluster
+from lowkey.studies.outputs import save_results, show_results
+from lowkey.studies.plan import FILE, Job, Study, identify, load_study
+from lowkey.studies.processes import Outcomes, local_slots, train_here, train_in_processes
+from lowkey.studies.results import collect
+from lowkey.studies.workers import Worker
+
+
+def run_study(
+    study: Study,
+    out: Path | None = None,
+    *,
+    ray: str = "",
+    worker: Worker | None = None,
+) -> bool:
+    """Start the study, or extend the one in `out`. Returns whether no run failed."""
+    worker, out = worker or Worker(), out and out.expanduser()
+    continuing = out is not None and (out / FILE).exists()
+    if out and continuing and (name := load_study(out).name) != study.name:
+        raise UsageError(f"{out} holds another study, {name}. Choose another --out.")
+    _check_data(study, worker, out if continuing else None)
+    folder = out if out and continuing else new_folder(study.name, out)
+    with locked(folder):
+        study.save(folder)
+        jobs = list(study.schedule(folder).values())
+        missing = [job for job in jobs if not Run(job.folder).finished]
+        console.note(f"{folder}: {len(jobs)} runs, {len(missing)} of them still to train.")
+        try:
+            problems, succeeded = _train(missing, _spread(missing, study, folder, ray, worker))
+            results = collect(study, folder, problems)
+            save_results(results, folder)
+            show_results(results)
+            page = write_report([folder])
+        except KeyboardInterrupt:  # what resumes is the study, not its current run
+            raise Interrupted(folder) from None
+    console.say(f"\nTables: {folder / 'results'}.csv, .md, .tex and .json\nReport: {page}")
+    if not succeeded:
+        console.note(f"Some runs failed. To try them again: {resume_command(folder)}")
+    return succeeded
+
+
+def resume_study(path: Path) -> bool:
+    """Train the unfinished and failed runs on this machine. Returns whether none failed."""
+    return run_study(load_study(path), path)
+
+
+def _check_data(study: Study, worker: Worker, folder: Path | None) -> None:
+    """Refuse, before anything trains, data that changed or that leaves nothing to compare on."""
+    schedule = study.schedule(folder or Path())
+    for arm in study.arms:
+        for settings in arm.candidates:
+            jobs = [schedule[identify(settings), seed] for seed in study.seeds]
+            config = jobs[0].config
+            dataset = worker.bench(config.data).dataset(config)
+            validated = config.data.validation or config.model.mode == "head"
+            if not (validated or "val" in dataset.splits):
+                if len(arm.candidates) > 1:
+                    raise UsageError(f"{arm.label} is chosen on validation: set data.validation.")
+                if "test" not in dataset.splits:
+                    raise UsageError(f"{arm.label} has no held-out images: set data.validation.")
+            for run in (Run(job.folder) for job in jobs if folder):
+                if run.finished and run.summary["fingerprint"] != dataset.fingerprint:
+                    raise UsageError(
+                        f"{config.data.source} has changed since {run.path} was trained, so runs "
+                        "would not be paired. Choose another --out."
+                    )
+
+
+def _spread(jobs: Sequence[Job], study: Study, folder: Path, ray: str, worker: Worker) -> Outcomes:
+    if not jobs:
+        return
+    device = jobs[0].config.train.device
+    if ray:
+        yield from train_on_cluster(jobs, folder, ray, device, study.jobs or 1)
+    elif len(slots := local_slots(device, study.jobs)) > 1:
+        worker.benches.clear()  # the processes map the same cache; this one needs it no more
+        yield from train_in_processes(jobs, slots)
+    else:
+        yield from train_here(jobs, slots[0], worker)
+
+
+def _train(jobs: Sequence[Job], outcomes: Outcomes) -> tuple[list[str], bool]:
+    """A sentence for each run that did not finish, and whether none of those is a failure."""
+    problems, succeeded = [], True
+    with closing(outcomes):
+        for number, (job, failure) in enumerate(outcomes, 1):
+            status = f"Finished {job.label}"
+            if failure:
+                status = f"{'Left out' if failure.inapplicable else 'Failed:'} {job.label}"
+                status += f": {failure.reason}"
+                problems.append(status)
+                succeeded &= failure.inapplicable
+            console.note(f"[{number}/{len(jobs)}] {status}")
+    return problems, succeeded

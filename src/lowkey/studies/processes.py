@@ -1,0 +1,101 @@
+"""Spreading a study's runs over this machine's GPUs or cores."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+
+import torch
+
+from lowkey import console
+from lowkey.devices import pick_device
+from lowkey.studies.plan import Job
+from lowkey.studies.workers import Failure, Slot, Worker
+
+Outcomes = Generator[tuple[Job, Failure | None], None, None]
+
+
+def local_slots(device: str, jobs: int) -> list[Slot]:
+    """`jobs` slots, or one a GPU for 0. The cores are divided among them."""
+    devices = [str(pick_device(device))]
+    if devices[0].startswith("cuda") and ":" not in device:
+        devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    count = jobs or len(devices)
+    threads = max(1, torch.get_num_threads() // count)
+    return [Slot(devices[i % len(devices)], threads, count > len(devices)) for i in range(count)]
+
+
+def train_here(jobs: Sequence[Job], slot: Slot, worker: Worker) -> Outcomes:
+    for job in jobs:
+        console.note(f"Training {job.label}")
+        yield job, worker.attempt(job, slot)
+
+
+def train_in_processes(jobs: Sequence[Job], slots: Sequence[Slot]) -> Outcomes:
+    """A process a slot. One that dies, as when memory runs out, costs one run and is replaced."""
+    context = multiprocessing.get_context("spawn")
+    waiting = deque(jobs)
+    processes = {}
+    busy: dict[Connection, tuple[Job, Slot]] = {}
+
+    def assign(slot: Slot, pipe: Connection | None = None) -> None:
+        if not waiting:
+            return
+        if pipe is None:
+            pipe, far_end = context.Pipe()
+            processes[pipe] = context.Process(target=_serve, args=(far_end, slot))
+            processes[pipe].start()
+            far_end.close()
+        busy[pipe] = (waiting.popleft(), slot)
+        with suppress(OSError):  # a dead process shows when its answer is awaited
+            pipe.send(busy[pipe][0])
+
+    try:
+        for slot in slots:
+            assign(slot)
+        while busy:
+            pipe = next(iter(busy.keys() & wait(list(busy))))
+            job, slot = busy.pop(pipe)
+            try:
+                failure = pipe.recv()
+            except (EOFError, OSError):
+                processes[pipe].join()
+                status = processes[pipe].exitcode
+                failure = Failure(f"Its process died with status {status}. Out of memory?")
+                assign(slot)
+            else:
+                if isinstance(failure, KeyboardInterrupt):
+                    raise failure
+                assign(slot, pipe)
+            yield job, failure
+    finally:
+        for pipe, process in processes.items():
+            process.terminate()  # one that is training saves first
+            pipe.close()
+        for process in processes.values():
+            process.join()
+
+
+def _serve(pipe: Connection, slot: Slot) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the study passes Ctrl-C on
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    console.stderr.quiet = True  # the progress of several runs would interleave
+    worker = Worker()
+    with suppress(EOFError, OSError):  # the study has closed the pipe
+        try:
+            while True:
+                pipe.send(worker.attempt(pipe.recv(), slot))
+        except KeyboardInterrupt:
+            pipe.send(KeyboardInterrupt())
+
+
+def _die_with_parent() -> None:
+    """An orphan would go on holding its run's lock, against the study's resumption."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

@@ -1,0 +1,83 @@
+"""Training one run of a study, wherever it was sent."""
+
+import json
+import platform
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from lowkey.data.sources import Source, open_source
+from lowkey.errors import InapplicableError, UsageError
+from lowkey.files import write_json, write_text
+from lowkey.studies.plan import Job
+from lowkey.training.config import DataConfig
+from lowkey.training.run import train_run
+from lowkey.training.settings import apply_settings
+from lowkey.training.workbench import Workbench
+
+
+class Slot(NamedTuple):
+    """The share of a machine on which runs train, one after another."""
+
+    device: str
+    threads: int
+    shared: bool  # other runs use the same processor meanwhile
+
+
+class Failure(NamedTuple):
+    reason: str
+    inapplicable: bool = False  # the arm cannot act, which only building its model showed
+
+
+@dataclass
+class Worker:
+    """Keeps the data that it has loaded from one run to the next."""
+
+    benches: dict[tuple[str, str, str], Workbench] = field(default_factory=dict)
+
+    def open(self, data: str | None, path_column: str = "", label_column: str = "") -> Source:
+        source = open_source(data, path_column=path_column, label_column=label_column)
+        self.benches[source.location, path_column, label_column] = Workbench(source)
+        return source
+
+    def bench(self, data: DataConfig) -> Workbench:
+        key = (data.source, data.path_column, data.label_column)
+        if key not in self.benches:
+            self.benches[key] = Workbench(self.open(*key))
+        return self.benches[key]
+
+    def attempt(self, job: Job, slot: Slot) -> Failure | None:
+        """Start or resume a run. Only an interruption is raised."""
+        log = job.folder.with_suffix(".error.txt")
+        try:
+            torch.set_num_threads(slot.threads)
+            _record_placement(job.folder, slot)
+            config = apply_settings(job.config, {"train.device": slot.device})
+            train_run(config, job.folder, self.bench(config.data))
+        except (UsageError, OSError) as error:
+            return Failure(str(error), isinstance(error, InapplicableError))
+        except Exception as error:
+            write_text(log, traceback.format_exc())
+            return Failure(f"{type(error).__name__}: {error} (the traceback is in {log.name})")
+        log.unlink(missing_ok=True)
+        return None
+
+
+def placements(run: Path) -> list[dict[str, object]]:
+    """Where a run trained, which decides whether its time can be compared: an entry a start."""
+    path = run.with_suffix(".placements.json")
+    return list(json.loads(path.read_bytes())) if path.exists() else []
+
+
+def _record_placement(run: Path, slot: Slot) -> None:
+    on_gpu = slot.device.startswith("cuda")
+    processor = torch.cuda.get_device_name(slot.device) if on_gpu else slot.device
+    hardware = f"{platform.node()}, {processor}, {slot.threads} threads"
+    # A run that left nothing starts again, so its earlier starts took none of its time.
+    earlier = placements(run) if any(run.glob("[!.]*")) else []
+    run.parent.mkdir(parents=True, exist_ok=True)
+    entry = {"hardware": hardware, "shared": slot.shared}
+    write_json(run.with_suffix(".placements.json"), [*earlier, entry])
