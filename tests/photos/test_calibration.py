@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from lowkey.diagnostics.calibration import Calibration, calibrated_likelihood, fit_calibration
 from lowkey.diagnostics.metrics import score
@@ -32,6 +33,26 @@ def test_confidence_is_of_the_true_class_when_labels_are_wrong(classes, spread, 
     fit = fit_calibration(logits / 5, corrupt(labels, classes, rate))
     assert fit.noise_rate == pytest.approx(rate, abs=0.03)
     assert score(logits / 5, labels, fit.temperature)["ece"] < 0.04
+
+
+@pytest.mark.parametrize("classes", [4, 10])
+def test_classes_that_look_alike_are_not_taken_for_noise(classes):
+    """An overfitted model is sure of itself, but often wrong between twins."""
+    torch.manual_seed(0)
+    predicted = torch.arange(2000) % classes
+    logits = 2 * torch.randn(2000, classes)
+    logits += 14 * F.one_hot(predicted) + 6 * F.one_hot(predicted ^ 1)
+    labels = predicted ^ (torch.rand(2000) < 0.2)
+    assert fit_calibration(logits, labels).noise_rate == 0
+
+
+def test_a_known_noise_rate_serves_a_set_too_small_to_show_it():
+    logits, labels = calibrated(3000, 2, 5)
+    few = logits[:100] / 5, corrupt(labels, 2, 0.3)[:100]
+    known, unknown = fit_calibration(*few, noise_rate=0.3), fit_calibration(*few)
+    assert (known.noise_rate, unknown.noise_rate) == (0.3, 0)
+    errors = [score(logits / 5, labels, fit.temperature)["ece"] for fit in (known, unknown)]
+    assert errors[0] < errors[1] / 2
 
 
 def test_a_weak_models_own_errors_are_not_taken_for_noise():

@@ -5,19 +5,26 @@ from lowkey.diagnostics.calibration import Calibration
 from lowkey.diagnostics.suspects import TrainingDynamics, suspects_from_logits
 
 
-def test_suspects_come_worst_first_with_the_chance_of_a_wrong_label():
-    probabilities = [[0.9, 0.05, 0.05], [0.02, 0.08, 0.9], [0.98, 0.001, 0.019], [0.5, 0.4, 0.1]]
+def test_suspects_come_worst_first_with_the_class_that_they_look_like():
+    probabilities = [[0.9, 0.05, 0.05], [0.02, 0.08, 0.9], [0.98, 0.001, 0.019], [0.45, 0.4, 0.15]]
     logits = torch.tensor(probabilities).log() / 2
     found = suspects_from_logits(logits, torch.tensor([0, 0, 1, 1]), Calibration(0.5, 0.3))
     assert found.indices.tolist() == [2, 1]
     assert found.suggested.tolist() == [0, 2]
-    assert found.scores[1] == pytest.approx(0.15 * 0.98 / (0.15 * 0.98 + 0.7 * 0.02))
+    assert found.scores[1] == pytest.approx(0.98)
 
 
 def test_a_glaring_mistake_is_listed_in_a_clean_set_unless_it_is_alone_in_its_class():
     logits = torch.tensor([[6.0, 0, 0], [0, 6, 0], [0, 6, 0]])
     found = suspects_from_logits(logits, torch.tensor([0, 0, 2]), Calibration())
     assert found.indices.tolist() == [1]
+
+
+def test_an_image_typical_of_another_class_is_listed_when_no_noise_was_fitted():
+    first = torch.tensor([0.8, 0.8, 0.7, 0.2, 0.2, 0.6, 0.85])
+    logits = torch.stack([first, 1 - first], 1).log()
+    found = suspects_from_logits(logits, torch.tensor([0, 0, 0, 1, 1, 1, 1]), Calibration())
+    assert found.indices.tolist() == [6]
 
 
 def train(dynamics, epochs):

@@ -1,9 +1,10 @@
 """A temperature that stays right when some held-out labels are wrong.
 
 A label is taken to be the true class with probability `1 - e`, and otherwise any other class.
-The temperature and `e` are fitted together. Each is believed only on clear evidence.
+The temperature and `e` are fitted together, and noise is believed only on clear evidence.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -13,11 +14,12 @@ from lowkey.seeding import stream
 
 MAX_IMAGES = 20_000  # two numbers need no more
 MAX_LOGITS = 4_000_000
+FEW_IMAGES = 100  # with fewer, even a temperature needs evidence
 LOG_TEMPERATURE_RANGE = 6.0
 LOG_TEMPERATURE_PRIOR = 1.5  # its standard deviation; keeps a set without errors from giving 0
 EVIDENCE = 3.0  # log-likelihood that a parameter must gain; chance does so in 1 set of 70
 # A network's own errors have heavier tails than a softmax, which also looks like a little noise.
-NOISE_EVIDENCE_PER_IMAGE = 0.001
+NOISE_EVIDENCE_SHARE = 0.0015  # of the log-likelihood of guessing
 MIN_NOISE_RATE = 0.02
 
 
@@ -29,18 +31,24 @@ class Calibration:
     noise_rate: float = 0.0
 
 
-def fit_calibration(logits: Tensor, labels: Tensor) -> Calibration:
-    """Fit on held-out `logits`, (images, classes). Too few images leave them as they are."""
+def fit_calibration(logits: Tensor, labels: Tensor, noise_rate: float = 0.0) -> Calibration:
+    """Fit on held-out `logits`, (images, classes). Too few images leave them as they are.
+
+    A `noise_rate` above 0, known from a larger set with the same labelling, is kept.
+    """
     margins = _margins(logits, labels)
-    if not len(margins):
-        return Calibration()
-    unscaled = float(-margins.logsumexp(1).sum())
-    plain, plain_likelihood = _fit(margins, noisy=False)
-    joint, joint_likelihood = _fit(margins, noisy=True)
-    needed = EVIDENCE + NOISE_EVIDENCE_PER_IMAGE * len(margins)
-    if joint.noise_rate >= MIN_NOISE_RATE and joint_likelihood - plain_likelihood > needed:
-        return joint
-    return plain if plain_likelihood - unscaled > EVIDENCE else Calibration()
+    count, classes = margins.shape
+    if not count:
+        return Calibration(1.0, noise_rate)
+    plain, likelihood = _fit(margins, noise_rate)
+    if not noise_rate:
+        joint, joint_likelihood = _fit(margins, None)
+        needed = EVIDENCE + NOISE_EVIDENCE_SHARE * count * math.log(classes)
+        if joint.noise_rate >= MIN_NOISE_RATE and joint_likelihood - likelihood > needed:
+            return joint
+    unscaled = float(_log_likelihoods(margins, torch.ones(1), noise_rate)[0])
+    is_sound = count >= FEW_IMAGES or likelihood - unscaled > EVIDENCE
+    return plain if is_sound else Calibration(1.0, noise_rate)
 
 
 def calibrated_likelihood(logits: Tensor, labels: Tensor) -> float:
@@ -49,7 +57,7 @@ def calibrated_likelihood(logits: Tensor, labels: Tensor) -> float:
     It ranks models fairly whatever their confidence, and however many labels are wrong.
     """
     margins = _margins(logits, labels)
-    return _fit(margins, noisy=True)[1] / len(margins)
+    return _fit(margins, None)[1] / len(margins)
 
 
 def _margins(logits: Tensor, labels: Tensor) -> Tensor:
@@ -61,28 +69,37 @@ def _margins(logits: Tensor, labels: Tensor) -> Tensor:
     return margins[margins.isfinite().all(1)]
 
 
-def _fit(margins: Tensor, *, noisy: bool) -> tuple[Calibration, float]:
+def _fit(margins: Tensor, noise_rate: float | None) -> tuple[Calibration, float]:
     """The most probable calibration and its log-likelihood, from ever finer grids."""
-    classes = margins.shape[1]
     centre, reach = 0.0, LOG_TEMPERATURE_RANGE
     for _ in range(4):
         grid = centre + reach * torch.linspace(-1, 1, 13)
-        log_right = torch.stack([-(margins / t).logsumexp(1) for t in grid.exp()]).double()
-        rates = torch.zeros(len(grid), 1)
-        if noisy:
-            right = log_right.exp()
-            shift = (1 - right) / (classes - 1) - right
-            rates = _noise_rates(right, shift, ceiling=1 - 1 / classes)
-            log_right = (right + rates * shift).log()
-        likelihoods = log_right.sum(1)
+        likelihoods, rates = _log_likelihoods(margins, grid.exp(), noise_rate)
         best = int((likelihoods - 0.5 * (grid / LOG_TEMPERATURE_PRIOR) ** 2).argmax())
         centre, reach = float(grid[best]), reach / 6
-    return Calibration(float(grid[best].exp()), float(rates[best])), float(likelihoods[best])
+    return Calibration(math.exp(centre), float(rates[best])), float(likelihoods[best])
+
+
+def _log_likelihoods(
+    margins: Tensor, temperatures: Tensor, noise_rate: float | None
+) -> tuple[Tensor, Tensor]:
+    """For each temperature, the log-likelihood and the noise rate; None asks for the best rate."""
+    classes = margins.shape[1]
+    log_right = torch.stack([-(margins / t).logsumexp(1) for t in temperatures]).double()
+    if noise_rate == 0:
+        return log_right.sum(1), torch.zeros(len(temperatures))
+    right = log_right.exp()
+    shift = (1 - right) / (classes - 1) - right
+    if noise_rate is None:
+        rates = _noise_rates(right, shift, ceiling=1 - 1 / classes)
+    else:
+        rates = right.new_full((len(right), 1), noise_rate)
+    return (right + rates * shift).log().sum(1), rates
 
 
 def _noise_rates(right: Tensor, shift: Tensor, ceiling: float) -> Tensor:
     """For each row, the `e` that maximises the concave `sum(log(right + e * shift))`."""
-    rates = torch.full((len(right), 1), ceiling / 2, dtype=right.dtype)
+    rates = right.new_full((len(right), 1), ceiling / 2)
     for halving in range(2, 14):
         slope = (shift / (right + rates * shift)).sum(1, keepdim=True)
         rates += slope.sign() * ceiling / 2**halving

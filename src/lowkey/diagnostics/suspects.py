@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lowkey.diagnostics.calibration import MIN_NOISE_RATE, Calibration
-
-MIN_PRIOR = 0.1  # with less, a set that looks clean would not list even its glaring mistakes
 
 
 @dataclass(frozen=True)
@@ -20,27 +19,25 @@ class Suspects:
     scores: Tensor
 
 
-def rank_suspects(
-    log_odds: Tensor, suggested: Tensor, labels: Tensor, limit: int | None = None
-) -> Suspects:
-    """The images whose `log_odds` of a wrong label are positive, up to `limit` of them."""
-    # Nothing can vouch for the only image of a class.
-    has_peers = labels.bincount()[labels] > 1
-    indices = ((log_odds > 0) & (suggested != labels) & has_peers).nonzero()[:, 0]
-    indices = indices[log_odds[indices].argsort(descending=True, stable=True)][:limit]
-    return Suspects(indices, suggested[indices], log_odds[indices].sigmoid())
-
-
 def suspects_from_logits(logits: Tensor, labels: Tensor, calibration: Calibration) -> Suspects:
-    """From out-of-fold logits. The score is the chance of a wrong label, by Bayes's rule."""
-    logits, labels = logits.cpu(), labels.cpu()
-    rate = max(calibration.noise_rate, MIN_PRIOR)
-    prior = torch.tensor(rate / (1 - rate) / (logits.shape[1] - 1)).log()
-    against = [
-        _against(part / calibration.temperature, given).logsumexp(1)
-        for part, given in zip(logits.split(4096), labels.split(4096), strict=True)
-    ]
-    return rank_suspects(torch.cat(against) + prior, logits.argmax(1), labels)
+    """From out-of-fold logits. The score is the probability of any class but the label."""
+    logits, labels, classes = logits.cpu(), labels.cpu(), logits.shape[1]
+    log_odds, deficit = torch.zeros(2, len(labels))
+    for rows in torch.arange(len(labels)).split(4096):
+        against = _against(logits[rows] / calibration.temperature, labels[rows])
+        log_odds[rows], deficit[rows] = against.logsumexp(1), against.amax(1)
+    suggested = logits.argmax(1)
+
+    # By Bayes's rule, at the fitted noise rate, the label is more likely wrong than right.
+    rate = max(calibration.noise_rate, MIN_NOISE_RATE)
+    probable = log_odds > math.log((classes - 1) * (1 - rate) / rate)
+    # The fit can miss noise. So also list an image that looks more like another class than that
+    # class's own images do on average (Northcutt et al., arXiv 1911.00068).
+    in_label = (-log_odds).sigmoid()
+    typical = labels.bincount(in_label, classes) / labels.bincount(minlength=classes)
+    in_suggested = (deficit + F.logsigmoid(-log_odds)).exp()
+    listed = probable | (in_suggested >= typical[suggested].clamp(min=0.5))
+    return _ranked(log_odds, suggested, labels, listed)
 
 
 class TrainingDynamics:
@@ -76,7 +73,7 @@ class TrainingDynamics:
         """
         limit = math.ceil(max(noise_rate, MIN_NOISE_RATE) * len(labels))
         deficits = (self.deficits / self.visits.clamp(min=1)).cpu()
-        return rank_suspects(deficits, self.rivals.cpu(), labels.cpu(), limit)
+        return _ranked(deficits, self.rivals.cpu(), labels.cpu(), deficits > 0, limit)
 
     def state_dict(self) -> dict[str, Tensor]:
         return dict(vars(self))
@@ -84,6 +81,15 @@ class TrainingDynamics:
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         for name, tensor in vars(self).items():
             tensor.copy_(state[name])
+
+
+def _ranked(
+    log_odds: Tensor, suggested: Tensor, labels: Tensor, listed: Tensor, limit: int | None = None
+) -> Suspects:
+    has_peers = labels.bincount()[labels] > 1  # nothing can vouch for a class's only image
+    indices = (listed & (suggested != labels) & has_peers).nonzero()[:, 0]
+    indices = indices[log_odds[indices].argsort(descending=True, stable=True)][:limit]
+    return Suspects(indices, suggested[indices], log_odds[indices].sigmoid())
 
 
 def _against(logits: Tensor, labels: Tensor) -> Tensor:

@@ -158,7 +158,8 @@ def _published_weights(name: str, config: PretrainedCfg) -> Path:
     note(f"Downloading the weights of {name}.")
     try:
         # One request first: the download itself would retry a dead network for a long time.
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repository, file))
+        url = huggingface_hub.hf_hub_url(repository, file)
+        huggingface_hub.get_hf_file_metadata(url, timeout=10)
         return Path(huggingface_hub.hf_hub_download(repository, file))
     except Exception as error:  # the client's network errors share no base class
         raise UsageError(
