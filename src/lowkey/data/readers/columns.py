@@ -1,17 +1,16 @@
 """Which columns of a table hold the images, the labels and the splits."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from lowkey.data.listing import some
+from lowkey.data.listing import SPLIT_WORDS, some
 from lowkey.errors import UsageError
 
 PATH_NAMES = re.compile(
     r"(image|img|photo|picture|file)s?(file)?(path|name|id)?|(rel|relative|full)?paths?|fname"
 )
-LABEL_NAMES = re.compile(r"(fine)?labels?|label(name)|class(es|name|label)?|category|targets?")
-SPLIT_NAMES = re.compile(r"split|set|subset|dataset|partition")
+LABEL_NAMES = re.compile(r"(fine)?labels?|labelname|class(es|name|label)?|category|targets?")
 
 
 @dataclass(frozen=True)
@@ -55,9 +54,12 @@ def choose_label(given: str, header: Sequence[str], where: str, others: Sequence
     return choose_column("label", given, header, where, matching(LABEL_NAMES, rest), rest)
 
 
-def split_column(header: Sequence[str], values_are_splits: Sequence[str]) -> str | None:
-    """The column called `split`, or one with a similar name that holds the names of splits."""
-    for name in matching(SPLIT_NAMES, header):
-        if simplified(name) == "split" or name in values_are_splits:
+def split_column(cells: Mapping[str, Sequence[object]], label: str) -> str | None:
+    """The column called `split`, or one that holds little else than the names of several splits."""
+    for name, values in cells.items():
+        splits = [SPLIT_WORDS.get(str(value).strip().lower()) for value in values]
+        is_telling = len(set(filter(None, splits))) > 1 and splits.count(None) < len(splits) / 2
+        is_label = simplified(name) == simplified(label) or LABEL_NAMES.fullmatch(simplified(name))
+        if not is_label and (simplified(name) == "split" or is_telling):
             return name
     return None

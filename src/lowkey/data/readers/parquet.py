@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lowkey.data.listing import (
-    SPLIT_WORDS,
     UNLABELLED,
     UNSPLIT,
     Listing,
@@ -27,7 +26,6 @@ from lowkey.data.pictures import Picture, UnreadableImageError
 from lowkey.data.readers.columns import (
     LABEL_NAMES,
     PATH_NAMES,
-    SPLIT_NAMES,
     Columns,
     choose_column,
     choose_label,
@@ -49,16 +47,16 @@ def read_parquet(shards: list[Path], columns: Columns) -> Listings:
     image = choose_column(
         "path", columns.path, schema.names, where, encoded, matching(PATH_NAMES, schema.names)
     )
-    plain = [name for name in schema.names if name not in (image, *encoded)]
-    marks = {name: _read_column(shards, name) for name in matching(SPLIT_NAMES, plain)}
-    split = split_column(plain, [n for n, v in marks.items() if str(v[0]).lower() in SPLIT_WORDS])
+    texts = [field.name for field in schema if _holds_text(field.type)]
+    marks = {name: _read_column(shards, name) for name in texts if name not in (image, *encoded)}
+    split = split_column(marks, columns.label)
     counts = [_count_rows(shard) for shard in shards]
     declared = _declared_classes(schema)
-    others = [image, *encoded, *matching(PATH_NAMES, plain), *([split] if split else [])]
+    others = [image, *encoded, *matching(PATH_NAMES, schema.names), *([split] if split else [])]
     given = columns.label
     if not given and len(declared) == 1 and not matching(LABEL_NAMES, list(declared)):
         given = next(iter(declared))
-    if given or set(plain) - set(others):
+    if given or set(schema.names) - set(others):
         label = choose_label(given, schema.names, where, others)
         values, classes = _read_column(shards, label), declared.get(label)
     else:
@@ -94,6 +92,11 @@ def _holds_bytes(kind: Any) -> bool:
     if pa.types.is_struct(kind):
         return bool(kind.get_field_index("bytes") >= 0)
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+def _holds_text(kind: Any) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
 def _declared_classes(schema: Any) -> dict[str, list[str]]:

@@ -3,11 +3,11 @@
 import csv
 import io
 import itertools
+import re
 import unicodedata
 from pathlib import Path
 
 from lowkey.data.listing import (
-    SPLIT_WORDS,
     UNSPLIT,
     Listings,
     list_files,
@@ -44,7 +44,7 @@ def read_table(path: Path, columns: Columns) -> Listings:
     cells = {
         name: [row[i] if i < len(row) else "" for row in rows] for i, name in enumerate(header)
     }
-    header = [name for name in header if any(cells[name]) or not name.startswith("column ")]
+    header = [name for name in header if any(cells[name]) or not _is_untitled(name)]
     with_images = [name for name in header if any(map(is_image_name, cells[name][:_TOP_ROWS]))]
     named = matching(PATH_NAMES, header)
     ids = [name for name in header if simplified(name) == "id"]
@@ -57,16 +57,17 @@ def read_table(path: Path, columns: Columns) -> Listings:
     image = choose_column("path", columns.path, header, where, *guesses)
     names = _locate(path, [cell.replace("\\", "/") for cell in cells[image]])
 
-    are_splits = [name for name in header if cells[name][0].lower() in SPLIT_WORDS]
-    split = split_column([name for name in header if name != columns.label], are_splits)
+    split = split_column({name: cells[name] for name in header}, columns.label)
     others = [image, *ids, *with_images, *([split] if split else [])]
+    if not _is_untitled(image):  # such as the row numbers that pandas writes
+        others += filter(_is_untitled, header)
     labels = [""] * len(rows)
     if columns.label or set(header) - set(others):
         labels = cells[choose_label(columns.label, header, where, others)]
 
     kept = [row for row, name in enumerate(names) if name]
     stray = [" ".join(rows[row]).strip() for row, name in enumerate(names) if not name]
-    note_ignored(f"rows of {path.name} that name no image", stray)
+    note_ignored(f"rows of {path.name} that name no image found here", stray)
     listing = list_files(path.parent, [names[row] for row in kept], [labels[row] for row in kept])
     if split:
         return split_by_column(listing, [cells[split][row] for row in kept], where)
@@ -84,22 +85,21 @@ def _header_and_rows(path: Path, columns: Columns) -> tuple[list[str], list[list
     try:
         rows = _rows(text, delimiter)
     except csv.Error as error:
-        raise UsageError(f"Cannot read {path}: {error}. Is a quotation mark left open?") from error
+        raise UsageError(f"Cannot read {path}: {error}.") from error
     first_image = next((i for i, row in enumerate(rows) if any(map(is_image_name, row))), None)
     above = rows[: _TOP_ROWS if first_image is None else first_image]
-    # The header knows the most column names, or else is the full row just above the images.
-    scores = [(_known_names(row, columns), sum(map(bool, row)) > 1) for row in above]
+    # The header has several cells and the most known names, or else is just above the images.
+    scores = [(sum(map(bool, row)) > 1, _known_names(row, columns)) for row in above]
     ranked = range(len(above)) if first_image is None else reversed(range(len(above)))
     top = max(ranked, key=scores.__getitem__, default=None)
-    if top is None or not any(scores[top]):
+    has_one_column = all(sum(map(bool, row)) == 1 for row in rows[:_TOP_ROWS])
+    if top is None or not (scores[top][0] or (has_one_column and scores[top][1])):
         header, body = [], rows[first_image or 0 :]
     else:
         header = rows[top]
         body = [row for row in rows[top + 1 :] if row != header]
     if not body:
         raise NotATableError(f"{path} lists no images.")
-    if broken := next((cell for row in body for cell in row if _swallowed_rows(cell)), None):
-        raise UsageError(f"{path}: a quotation mark is left open at {broken.splitlines()[0]!r}.")
     width = max(map(len, [header, *body]))
     titles = [*header, *[""] * (width - len(header))]
     titles = [title or f"column {number}" for number, title in enumerate(titles, 1)]
@@ -111,18 +111,27 @@ def _header_and_rows(path: Path, columns: Columns) -> tuple[list[str], list[list
     return [f"{t} ({n})" if titles.count(t) > 1 else t for n, t in enumerate(titles, 1)], body
 
 
+def _is_untitled(name: str) -> bool:
+    return bool(re.fullmatch(r"column \d+", name))
+
+
 def _rows(text: str, delimiter: str, limit: int | None = None) -> list[list[str]]:
     """Without blank rows, and without the spaces around cells."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = ([cell.strip() for cell in row] for row in reader)
-    return list(itertools.islice(filter(any, rows), limit))
+    reader = csv.reader(io.StringIO(text + "\n"), delimiter=delimiter, skipinitialspace=True)
+    rows = []
+    for row in itertools.islice((row for row in reader if "".join(row).strip()), limit):
+        for cell in row:
+            if "\n" in cell and any(map(is_image_name, re.split(f"[\n{delimiter}]", cell))):
+                raise csv.Error(f"a quotation mark is left open at {cell.splitlines()[0]!r}")
+        rows.append([cell.strip() for cell in row])
+    return rows
 
 
 def _fit(text: str, delimiter: str, columns: Columns) -> tuple[int, int, int]:
     try:
         rows = [row for row in _rows(text, delimiter, _TOP_ROWS) if len(row) > 1]
     except csv.Error:
-        return -1, 0, 0
+        return 0, 0, 1  # chosen, and its error told, only if no delimiter makes any sense
     with_images = sum(any(map(is_image_name, row)) for row in rows)
     return with_images, max((_known_names(row, columns) for row in rows), default=0), len(rows)
 
@@ -133,13 +142,6 @@ def _known_names(row: list[str], columns: Columns) -> int:
     return len(known | {cell for cell in row if simplified(cell) in given})
 
 
-def _swallowed_rows(cell: str) -> bool:
-    if "\n" not in cell:
-        return False
-    parts = cell.partition("\n")[2].translate(dict.fromkeys(map(ord, _DELIMITERS), "\n"))
-    return any(is_image_name(part.strip()) for part in parts.splitlines())
-
-
 def _locate(table: Path, cells: list[str]) -> list[str]:
     """Each cell's file, relative to the table's folder; empty for rows such as a closing total."""
     prefix, suffix = _prefix_and_suffix(table, [cell for cell in cells if cell])
@@ -148,8 +150,7 @@ def _locate(table: Path, cells: list[str]) -> list[str]:
         name = cell if Path(cell).is_absolute() else prefix + cell
         name += "" if is_image_name(cell) else suffix
         found = _existing(table.parent, name) if cell else None
-        is_missing_image = is_image_name(cell) or (suffix and cell and " " not in cell)
-        names.append(found or (name if is_missing_image else ""))
+        names.append(found or (name if is_image_name(cell) else ""))
     return names
 
 
