@@ -1,5 +1,6 @@
 """Inside a model: its weights and its active units, Figures 4 and 5 of the Output Decay paper."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ class ActiveUnits(NamedTuple):
 
 
 def weight_histograms(model: nn.Module, bins: int = 60) -> dict[str, WeightHistogram]:
-    """Histograms under the keys `early`, `middle`, `last` (convolutions) and `classifier`.
+    """Up to `bins` bins each for `early`, `middle`, `last` (convolutions) and `classifier`.
 
     Layers are taken in the order in which the model defines them. Only the classifier is
     returned for a model with fewer than three convolutions, such as a ViT.
@@ -48,6 +49,7 @@ def weight_histograms(model: nn.Module, bins: int = 60) -> dict[str, WeightHisto
 
 def _histogram(layer: str, weight: Tensor, bins: int) -> WeightHistogram:
     values = weight.detach().float().cpu().flatten()
+    bins = min(bins, math.isqrt(len(values)) + 1)  # a small layer would look like a comb
     reach = values.abs().max().item() or 1.0
     edges = torch.linspace(-reach, reach, bins + 1)
     counts = values.histc(bins, -reach, reach).long()

@@ -69,7 +69,7 @@ def study_blocks(results: dict[str, Any], prefix: str) -> Iterator[Block]:
             for arm in _having(arms, metric, "low")
         ]
         if not rows:
-            yield LeftOut(title, "A paired interval takes two arms with two seeds in common.")
+            yield LeftOut(title, "No arm could be paired with its baseline over two seeds.")
             continue
         figure = _intervals(rows, xlabel)
         figure.axes[0].axvline(0, color=GREY, linewidth=1, zorder=1)
@@ -93,7 +93,7 @@ def _intervals(rows: Sequence[tuple[Arm, float, float, float]], xlabel: str) -> 
     for row, (arm, centre, low, high) in enumerate(rows):
         colour = INK if arm["name"] == arm["baseline"] else COLOURS[0]
         axes.plot([low, centre, high], [row] * 3, "o-", color=colour, markevery=[1], markersize=6)
-        name = shorten(arm_label(arm), 46)
+        name = shorten(arm_label(arm), 3.4)
         axes.text(0.02, row - 0.3, name, size=9, bbox=backing, transform=axes.get_yaxis_transform())
     axes.set(yticks=[], ylim=(len(rows) - 0.6, -0.75))
     return figure

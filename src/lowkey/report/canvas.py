@@ -3,6 +3,7 @@
 Margins are fixed in inches: matplotlib's layout engines would draw each figure twice.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,10 +11,10 @@ from typing import Any
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.font_manager import fontManager
+from matplotlib.font_manager import FontProperties, fontManager
 from matplotlib.lines import Line2D
+from matplotlib.textpath import text_to_path
 from matplotlib.ticker import MaxNLocator
-from rich.cells import cell_len, set_cell_size
 
 from lowkey.console import printable
 
@@ -22,8 +23,8 @@ COLOURS = "#3f90da #ffa90e #bd1f01 #94a4a2 #832db6 #a96b59 #e76300 #b9ac70 #7175
 MARKERS = "os^DvP<X>*"
 INK, GREY = "#24292f", "#6e7781"
 WIDTH, RIGHT, TOP = 4.2, 0.2, 0.12
-CHARACTER = 0.08  # inches of a typical character in a tick label or legend
 LEGEND_ROW = 0.19
+MISSING_GLYPH = r"Glyph \d+ .* missing from|Matplotlib currently does not support"
 
 Legend = Sequence[tuple[str, dict[str, Any]]]  # a label, and the style of its line
 
@@ -59,7 +60,9 @@ _STYLE = {
 def house_style() -> Iterator[None]:
     """Figures are built and saved within this. The caller's own settings return afterwards."""
     fallbacks = sorted(_CJK_FONTS & set(fontManager.get_font_names()))
-    with matplotlib.style.context(["default", _STYLE, {"font.family": ["sans-serif", *fallbacks]}]):
+    styles: Any = ["default", _STYLE, {"font.family": ["sans-serif", *fallbacks]}]
+    with matplotlib.style.context(styles), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", MISSING_GLYPH)  # the browser has fonts of its own
         yield
 
 
@@ -67,17 +70,30 @@ def series(index: int) -> dict[str, Any]:
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 
-def shorten(name: str, width: int) -> str:
-    """`name` on one line of at most `width` cells. Both ends stay, as names often share one."""
+def _inches(label: str) -> float:
+    return text_to_path.get_text_width_height_descent(label, FontProperties(size=9), False)[0] / 72
+
+
+def shorten(name: str, inches: float) -> str:
+    """`name` as a label of at most that width. Both ends stay, as names often share one."""
     name = " ".join(printable(name).replace("\ufffe", "").replace("\uffff", "").split())
-    if cell_len(name) <= width:
-        return name
-    tail = set_cell_size(name[::-1], (width - 1) // 2)[::-1].strip()
-    return set_cell_size(name, width // 2).strip() + "…" + tail
+    label, kept = name, len(name)
+    while (width := _inches(label[:200])) > inches and kept > 2:
+        kept = max(2, min(kept - 1, int(min(kept, 200) * inches / width)))
+        label = name[: kept - kept // 2].rstrip() + "…" + name[-(kept // 2) :].lstrip()
+    return label
+
+
+def class_labels(classes: Sequence[str], shown: Sequence[int], inches: float) -> list[str]:
+    """Short names, led by their numbers if they would otherwise look alike."""
+    labels = [shorten(classes[index], inches) for index in shown]
+    if len(set(labels)) == len(labels):
+        return labels
+    return [f"{index} {shorten(classes[index], inches - 0.3)}" for index in shown]
 
 
 def margin_for(labels: Sequence[str]) -> float:
-    return 0.45 + CHARACTER * max(map(cell_len, labels))
+    return 0.42 + max(map(_inches, labels))
 
 
 def canvas(
@@ -91,8 +107,8 @@ def canvas(
     height: float = 2.35,
 ) -> tuple[Figure, Axes]:
     """A figure with axes `height` inches tall, and its legend above them, clear of the data."""
-    labels = [shorten(label, 44) for label, _ in legend]
-    column_width = 0.55 + CHARACTER * max(map(cell_len, labels), default=0)
+    labels = [shorten(label, WIDTH - 0.6) for label, _ in legend]
+    column_width = 0.48 + max(map(_inches, labels), default=0)
     columns = max(1, int(WIDTH / column_width))
     total = bottom + height + TOP + LEGEND_ROW * -(-len(labels) // columns) + 0.08 * bool(labels)
     figure = Figure((WIDTH, total))

@@ -7,10 +7,9 @@ import numpy as np
 from lowkey.diagnostics.metrics import Outcomes, coverage, reliability
 from lowkey.report.blocks import Block, Chart, LeftOut, Table
 from lowkey.report.canvas import GREY, canvas, whole_numbers
-from lowkey.report.reading import Subject, legend_of, scored
+from lowkey.report.reading import NO_HELD_OUT, Subject, legend_of, scored
 
 BINS = 25
-NO_HELD_OUT = "No images were held out."
 
 
 def confidence_blocks(subjects: Sequence[Subject]) -> Iterator[Block]:

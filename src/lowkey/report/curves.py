@@ -110,7 +110,7 @@ def depth_blocks(subjects: Sequence[Subject]) -> Iterator[Block]:
         epochs, realized = _history(subject, "depth", "realized")
         _draw(axes, subject, epochs, 100 * realized, alpha=0.7)
         expected = 100 * _history(subject, "depth", "expected")[1]
-        axes.plot(epochs, expected, color=subject.style["color"], linestyle="--")
+        axes.plot(epochs, expected, color=subject.style["color"], linestyle="--", marker="_")
     axes.set_ylim(0, 103)
     caption = "The share of residual blocks that the schedule asked for, and that the draws ran."
     yield Chart("depth", "Expected and realised depth", caption, figure)
@@ -139,6 +139,7 @@ def _time(runs: Sequence[Subject], stochastic: Sequence[Subject]) -> Chart:
         _draw(axes, subject, _history(subject, "train", "loss")[0], seconds)
     axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     caption = " ".join(_saving(subject, runs) for subject in stochastic)
+    caption += " Times are by the clock, so other work on the machine counts too."
     return Chart("time", "Time saved", caption, figure)
 
 
@@ -147,11 +148,13 @@ def _saving(subject: Subject, runs: Sequence[Subject]) -> str:
     skipped = 1 - _history(subject, "depth", "realized")[1].mean()
     sentence = f"{subject.label} skipped {skipped:.0%} of its blocks"
     for other in runs:
-        alike = all(
-            other.summary[k] == subject.summary[k] for k in ("model", "data", "train_images")
-        )
-        if alike and not other.summary["depth"]:
+        if _workload(other) == _workload(subject) and not other.summary["depth"]:
             change = subject.summary["train_seconds"] / other.summary["train_seconds"] - 1
             amount = f"{abs(change):.0%} {'more' if change > 0 else 'less'}"
             return f"{sentence} and took {amount} time than {other.label}."
     return f"{sentence}; no run at constant depth is here to time it against."
+
+
+def _workload(subject: Subject) -> list[object]:
+    work = [subject.summary[key] for key in ("model", "fingerprint", "train_images")]
+    return work + [subject.run.origin[key] for key in ("device", "threads", "processes")]

@@ -75,7 +75,7 @@ def _trust(subject: Subject, held_out: HeldOut) -> Finding:
     ece, chance = result.score()["ece"], _chance_ece(result)
     confidence, accuracy = float(result.confidence.mean()), float(result.correct.double().mean())
     doubt = _label_doubt(subject, held_out)
-    if doubt and ece > CLOSE_ENOUGH:
+    if doubt and (held_out.split == "val" or ece > CLOSE_ENOUGH):
         verdict = "These labels cannot tell: against wrong ones, a sound model looks too sure."
     elif len(result.correct) < FEW_IMAGES or (ece <= chance and chance > 2 * CLOSE_ENOUGH):
         verdict = "These images are too few to tell closely."
@@ -139,8 +139,7 @@ def _data_advice(subject: Subject) -> list[str]:
         sentences.append(
             f"Check {counted(count, 'training label')} that may be wrong: suspects.csv."
         )
-    if skipped := subject.summary["skipped"]:
-        count = skipped if isinstance(skipped, int) else len(skipped)
+    if count := len(subject.summary["skipped"]):
         sentences.append(f"{counted(count, 'file')} could not be used: lowkey inspect says why.")
     return sentences
 
@@ -189,27 +188,27 @@ def _same_images(one: tuple[Subject, HeldOut], other: tuple[Subject, HeldOut]) -
 
 
 def run_table(subjects: Sequence[Subject]) -> Table:
-    header = ["Run", "Model", "Output Decay β", "Depth", "Epoch", "Training", "Scored on"]
-    header += ["Accuracy", "Mean |output|"]
+    header = ["Run", "Accuracy", "Scored on", "Mean |output|", "Model", "Output Decay β", "Depth"]
+    header += ["Selected epoch", "Training"]
     rows = []
     for subject in subjects:
         summary, held_out = subject.summary, subject.held_out
-        scores = ["nothing", "–", "–"]
+        scores = ["–", "nothing", "–"]
         if held_out:
             scores = [
-                f"{len(held_out.labels):,} {held_out.name}",
                 f"{held_out.scaled.correct.double().mean():.2%}",
+                f"{len(held_out.labels):,} {held_out.name}",
                 f"{held_out.mean_abs_output:.3g}",
             ]
         rows.append(
             [
                 subject.label,
+                *scores,
                 summary["model"],
                 f"{summary['output_decay']:.3g}" if summary["output_decay"] else "off",
                 summary["depth"]["schedule"] if summary["depth"] else "constant",
                 f"{summary['selected_epoch']} of {len(subject.epochs)}" if subject.epochs else "–",
                 f"{summary['train_seconds']:,.1f} s",
-                *scores,
             ]
         )
     return Table("", header, rows)

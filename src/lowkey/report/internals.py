@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from lowkey.report.blocks import Block, Chart, LeftOut, counted
-from lowkey.report.canvas import WIDTH, canvas, series, shorten, whole_numbers
-from lowkey.report.reading import Subject, legend_of
+from lowkey.report.canvas import WIDTH, canvas, class_labels, series, whole_numbers
+from lowkey.report.reading import NO_HELD_OUT, Subject, legend_of
 
 LAYERS = {
     "early": "First convolution",
@@ -29,7 +28,7 @@ def internal_blocks(subjects: Sequence[Subject]) -> Iterator[Block]:
         ("features", "Features", _plane),
     ):
         for subject in subjects:
-            missing = NOT_RECORDED if subject.held_out else "No images were held out."
+            missing = NOT_RECORDED if subject.held_out else NO_HELD_OUT
             found = subject.evidence.get(key, missing)
             if isinstance(found, str):
                 yield LeftOut(subject.titled(title), found)
@@ -95,7 +94,7 @@ def _plane(subject: Subject, plane: dict[str, Any]) -> Chart:
     points, labels = np.array(plane["points"]), np.array(plane["labels"])
     classes, flat = np.unique(labels), points.shape[1] == 1
     styles = [{**series(index), "linestyle": ""} for index in range(len(classes))]
-    legend = [(shorten(subject.classes[c], 18), s) for c, s in zip(classes, styles, strict=True)]
+    legend = list(zip(class_labels(subject.classes, classes.tolist(), 1.5), styles, strict=True))
     axis = "Principal component" if plane["projected"] else "Unit"
     figure, axes = canvas(f"{axis} 1", "Images" if flat else f"{axis} 2", legend)
     for label, style in zip(classes, styles, strict=True):
@@ -103,7 +102,7 @@ def _plane(subject: Subject, plane: dict[str, Any]) -> Chart:
         if flat:
             counts, edges = np.histogram(own, 30, (points.min(), points.max()))
             axes.stairs(counts, edges, color=style["color"], fill=True, alpha=0.6)
-            axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+            axes.yaxis.set_major_locator(whole_numbers())
         else:
             axes.plot(*own.T, markersize=3.5, markeredgewidth=0, alpha=0.8, **style)
             axes.set_aspect("equal", "datalim")

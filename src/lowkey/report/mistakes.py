@@ -16,12 +16,11 @@ from lowkey.report.canvas import (
     WIDTH,
     add_colour_scale,
     canvas,
+    class_labels,
     margin_for,
     series,
-    shorten,
 )
-from lowkey.report.confidence import NO_HELD_OUT
-from lowkey.report.reading import Subject, scored
+from lowkey.report.reading import NO_HELD_OUT, Subject, scored
 
 NAMED_CLASSES = 12  # as many as a phone can show
 OVERVIEW_CELLS = 100
@@ -41,9 +40,10 @@ def mistake_blocks(subjects: Sequence[Subject]) -> Iterator[Block]:
         tables.append(_class_table(subject, scores, weakest))
     yield from tables
     for subject in subjects:
-        if not subject.held_out:
-            yield LeftOut(subject.titled("Confusion matrix and class scores"), NO_HELD_OUT)
-        yield _gallery(subject, "mistakes", "Most confident mistakes", "The model made no mistake.")
+        if subject.held_out:
+            yield _gallery(subject, "mistakes", "Most confident mistakes", "It made no mistake.")
+        else:
+            yield LeftOut(subject.titled("Confusion matrix, class scores, mistakes"), NO_HELD_OUT)
         yield _gallery(subject, "suspects", "Likely wrong training labels", "No label looks wrong.")
 
 
@@ -60,9 +60,9 @@ def _most_confused(matrix: Tensor) -> list[int]:
 def _confusion(subject: Subject, matrix: Tensor) -> Chart:
     shown = _most_confused(matrix)
     shares = (100 * matrix[shown][:, shown] / matrix[shown].sum(1, keepdim=True).clamp(1)).numpy()
-    names = [shorten(subject.classes[index], 13) for index in shown]
+    names = class_labels(subject.classes, shown, 1.05)
     margin = margin_for(names)
-    side = min(2.7, WIDTH - margin - RIGHT)
+    side = min(3.0, WIDTH - margin - RIGHT)
     figure, axes = canvas(
         "Predicted", "Label", left=margin, right=WIDTH - margin - side, bottom=margin, height=side
     )
@@ -106,7 +106,7 @@ def _overview(subject: Subject, matrix: Tensor) -> Chart:
 
 
 def _class_chart(subject: Subject, scores: ClassScores, shown: list[int]) -> Chart:
-    names = [shorten(subject.classes[index], 16) for index in shown]
+    names = class_labels(subject.classes, shown, 1.5)
     styles = [{**series(index), "linestyle": "", "markersize": 7 - 2 * index} for index in (0, 1)]
     legend = list(zip(["Recall", "Precision"], styles, strict=True))
     height = 0.5 + 0.22 * len(shown)
@@ -148,6 +148,6 @@ def _gallery(subject: Subject, key: str, title: str, if_empty: str) -> Gallery |
         thumbnails.append(Thumbnail(exhibit["jpeg"], exhibit["name"], lines))
     note = {
         "mistakes": "Held-out images, as the model saw them. Some may be the label's mistake.",
-        "suspects": "The first rows of suspects.csv.",
+        "suspects": "The first rows of suspects.csv. Some will be hard images, rightly labelled.",
     }
     return Gallery(title, note[key], thumbnails, folded=not subject.alone)

@@ -22,6 +22,8 @@ def observation_page(results: dict[str, Any]) -> Page:
     reading = [
         "The paper found that within a family, both statistics fall as accuracy rises.",
         "A few models that differ in size and training show an association, not its cause.",
+        "Softmax ignores a shift that all outputs share, so the sum also reflects the loss that a "
+        "model was trained with. Compare weights from one recipe.",
     ]
     findings = [
         Finding("Do better models have smaller outputs?", trend_sentences(results)),
@@ -40,11 +42,11 @@ def model_table(models: Sequence[dict[str, Any]]) -> Table:
             model["name"],
             f"{model['parameters'] / 1e6:.1f} M",
             f"{model['accuracy']:.2%}",
-            *(f"{model[key]:.4g}" for key in (*STATISTICS, "mean_abs_output")),
+            *(f"{model[key]:,.3f}" for key in STATISTICS),
         ]
         for model in models
     ]
-    return Table("", ["Model", "Parameters", "Accuracy", "Sum", "Deviation", "Mean |output|"], rows)
+    return Table("", ["Model", "Parameters", "Accuracy", "Sum", "Deviation"], rows)
 
 
 def trend_sentences(results: dict[str, Any]) -> list[str]:

@@ -58,7 +58,7 @@ def build_page(paths: Sequence[Path]) -> Page:
             f"{len(subjects)} runs", names, findings.comparison_findings(subjects), sections
         )
     summary = subjects[0].summary
-    subtitle = f"{summary['model']}, {counted(len(summary['classes']), 'class', 'classes')}"
+    subtitle = f"{summary['model']} on {summary['data']}, {len(summary['classes']):,} classes"
     return Page(subjects[0].label, subtitle, findings.run_findings(subjects[0]), sections)
 
 

@@ -16,6 +16,7 @@ from lowkey.runs.evidence import load_evidence
 from lowkey.runs.folder import Run, read_json
 
 MAX_OVERLAID = len(COLOURS)
+NO_HELD_OUT = "No images were held out."
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 

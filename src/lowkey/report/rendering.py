@@ -15,9 +15,9 @@ from lowkey import console
 from lowkey.errors import UsageError, unknown
 from lowkey.files import replacing, write_text
 from lowkey.report.blocks import Block, Chart, LeftOut, Page
+from lowkey.report.canvas import MISSING_GLYPH
 
 FORMATS = ("png", "pdf", "svg")
-_MISSING_GLYPH = r"Glyph \d+ .* missing from|Matplotlib currently does not support"
 
 
 def write_page(page: Page, out: Path, figures: Path | None = None, format: str = "png") -> Path:
@@ -59,9 +59,7 @@ def _grouped(blocks: list[Block]) -> list[tuple[str, list[Block]]]:
 
 def _svg(chart: Chart) -> str:
     buffer = io.StringIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", _MISSING_GLYPH)  # the browser has fonts of its own
-        chart.figure.savefig(buffer, format="svg", metadata={"Date": None})
+    chart.figure.savefig(buffer, format="svg", metadata={"Date": None})
     return base64.b64encode(buffer.getvalue().encode()).decode()
 
 
@@ -71,7 +69,7 @@ def _save_figures(page: Page, folder: Path, format: str) -> None:
         for chart in _blocks(page):
             if isinstance(chart, Chart):
                 _save_figure(chart, page.caveat, folder / f"{chart.name}.{format}")
-    if format != "svg" and any(re.match(_MISSING_GLYPH, str(w.message)) for w in raised or ()):
+    if format != "svg" and any(re.match(MISSING_GLYPH, str(w.message)) for w in raised or ()):
         console.note("matplotlib has no font for some names. The page and --format svg show them.")
 
 
