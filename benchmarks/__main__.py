@@ -6,6 +6,7 @@ from pathlib import Path
 
 NAMES = [
     "training",
+    "method_costs",
     "drop_in",
     "small_images",
     "photos",

@@ -2,7 +2,9 @@
 
 import multiprocessing
 import resource
+import statistics
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -24,6 +26,17 @@ def synchronize(device):
 
     if torch.device(device).type != "cpu":
         torch.accelerator.synchronize()
+
+
+def seconds_of(work, device="cpu", repeats=5, summary=statistics.median, warm=True):
+    times = []
+    for _ in range(warm + repeats):
+        synchronize(device)
+        started = time.perf_counter()
+        work()
+        synchronize(device)
+        times.append(time.perf_counter() - started)
+    return summary(times[warm:])
 
 
 def print_table(header, rows):

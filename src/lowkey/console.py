@@ -11,6 +11,7 @@ from rich.table import Table
 # Markup is off because names of files and classes pass through.
 stdout = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 stderr = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+_unbounded = Console(markup=False, emoji=False, highlight=False, width=10_000)
 
 
 def printable(text: str) -> str:
@@ -37,7 +38,8 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table.add_column(printable(title), overflow="fold")
     for row in rows:
         table.add_row(*map(printable, row))
-    stdout.print(table)
+    # Only a terminal has a width. In a file or a pipe, a folded name could not be searched for.
+    (stdout if stdout.is_terminal else _unbounded).print(table)
 
 
 @contextmanager

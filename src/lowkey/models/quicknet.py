@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lowkey.depth.residual import Residual
+from lowkey.errors import UsageError
 from lowkey.models.layers import conv
 from lowkey.models.network import ModelSpec, Network
 
@@ -39,6 +40,8 @@ class DampedMaxPool(nn.Module):
 
 def quicknet(spec: ModelSpec, width: int = 32) -> Network:
     """Three stages, `width`, twice and four times as wide, each with one residual block."""
+    if min(spec.image_size) < PATCH:
+        raise UsageError(f"quicknet needs images of {PATCH} px a side or more. Try --image-size 8.")
     stem = Whitening(spec.channels)
     body = nn.Sequential(stem, nn.ReLU(inplace=True))
     channels, side = stem.out_channels, min(spec.image_size) - PATCH + 1

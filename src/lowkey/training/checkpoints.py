@@ -14,18 +14,19 @@ import torch
 
 from lowkey.console import note
 from lowkey.errors import UsageError
-from lowkey.files import replacing
+from lowkey.files import write_bytes
 
 LATEST, PREVIOUS = "checkpoint.pt", "checkpoint-previous.pt"
+_NEXT = ".checkpoint.partial"
 
 
 def save_checkpoint(folder: Path, state: dict[str, Any]) -> None:
     buffer = io.BytesIO()  # torch's own writer would hide a full disk behind a RuntimeError
     torch.save(state, buffer)
-    with replacing(folder / LATEST) as scratch:
-        scratch.write_bytes(buffer.getbuffer())
-        if (folder / LATEST).exists():
-            (folder / LATEST).replace(folder / PREVIOUS)
+    write_bytes(folder / _NEXT, buffer.getvalue())
+    if (folder / LATEST).exists():
+        (folder / LATEST).replace(folder / PREVIOUS)
+    (folder / _NEXT).replace(folder / LATEST)
 
 
 def load_checkpoint(folder: Path) -> dict[str, Any] | None:

@@ -45,7 +45,10 @@ class FusedBlock(Residual):
         *layers, conv, norm = self.branch
         hidden = x
         for layer in layers:
-            hidden = layer(hidden)
+            if type(layer) is nn.Conv2d and layer.kernel_size == layer.stride == (1, 1):
+                hidden = _Pointwise.apply(hidden, layer.weight.flatten(1), None)
+            else:
+                hidden = layer(hidden)
         out: Tensor = conv_norm(hidden, conv, norm, scale).add_(self.shortcut(x)).relu_()
         return out
 
@@ -57,9 +60,7 @@ def conv_norm(x: Tensor, conv: Any, norm: Any, scale: float) -> Tensor:
     )
     norm.num_batches_tracked += 1
     is_pointwise = conv.kernel_size == conv.stride == (1, 1) and conv.groups == 1
-    if not (
-        is_pointwise and conv.out_channels >= 4 * conv.in_channels and x.dtype == torch.float32
-    ):
+    if not (is_pointwise and conv.out_channels >= 4 * conv.in_channels):
         statistics = norm.running_mean, norm.running_var
         return F.batch_norm(conv(x), *statistics, gain, bias, True, norm.momentum, norm.eps)
 
@@ -74,7 +75,36 @@ def conv_norm(x: Tensor, conv: Any, norm: Any, scale: float) -> Tensor:
         norm.running_mean.lerp_(out_mean, norm.momentum)
         norm.running_var.lerp_(out_variance * (count / (count - 1)), norm.momentum)
     gain = gain * (out_variance + norm.eps).rsqrt()
-    return F.conv2d(x, conv.weight * gain.view(-1, 1, 1, 1), bias - gain * out_mean)
+    out: Tensor = _Pointwise.apply(x, filters * gain[:, None], bias - gain * out_mean)
+    return out
+
+
+class _Pointwise(torch.autograd.Function):
+    """A 1×1 convolution whose backward pass avoids two slow kernels of oneDNN's."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, filters)
+        return F.conv2d(x, filters[:, :, None, None], bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        x, filters = ctx.saved_tensors
+        gradient = gradient.contiguous(memory_format=torch.channels_last)
+        of_x = F.conv2d(gradient, filters.T[:, :, None, None])
+        is_widening = len(filters) > filters.shape[1]
+        of_filters = _products(gradient, x) if is_widening else _products(x, gradient).T
+        return of_x, of_filters, _rows(gradient).sum(0) if ctx.needs_input_grad[2] else None
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1).flatten(0, 2)
+
+
+def _products(wide: Tensor, narrow: Tensor) -> Tensor:
+    """`_rows(wide).T @ _rows(narrow)`, as a convolution's gradient, which is faster this way round."""
+    shape = (wide.shape[1], narrow.shape[1], 1, 1)
+    return torch.nn.grad.conv2d_weight(narrow, shape, wide).flatten(1)
 
 
 class _Moments(torch.autograd.Function):
@@ -82,10 +112,10 @@ class _Moments(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        rows = x.permute(0, 2, 3, 1).flatten(0, 2)
+        rows = _rows(x)
         mean = rows.mean(0)
         ctx.save_for_backward(x, mean)
-        return mean, torch.addr(rows.T @ rows / len(rows), mean, mean, alpha=-1)
+        return mean, torch.addr(_products(x, x) / len(rows), mean, mean, alpha=-1)
 
     @staticmethod
     def backward(ctx: Any, of_mean: Tensor, of_covariance: Tensor) -> Tensor:
