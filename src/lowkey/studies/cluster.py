@@ -1,6 +1,7 @@
 """Spreading a study's runs over a Ray cluster whose machines share the study's folder."""
 
 import platform
+import signal
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,10 +24,12 @@ def train_on_cluster(
     ray = require_extra("ray", "ray")
     if address == "local":
         raise UsageError("--ray joins a running cluster. On this machine alone, use --jobs.")
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, log_to_driver=False, logging_level="error")
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise UsageError(f"Cannot join the Ray cluster at {address}: {error}") from error
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own would exit without a word
     # Only a machine that shares the folder can see this file.
     token = folder.resolve() / f".ray-{uuid.uuid4().hex}"
     pending = {}

@@ -43,10 +43,12 @@ def locate(needed: Sequence[str], given: Sequence[str]) -> Mapping[str, str]:
     for text in given:
         name, has_name, path = text.partition("=")
         if has_name and (known := canonical_name(name)):
+            if known not in places:
+                raise UsageError(f"These rows do not use {known}, only {', '.join(needed)}.")
             places[known] = path
         elif len(needed) == len(given) == 1:
             places[needed[0]] = text
         else:
             choices = " ".join(f"--data {name}=PATH" for name in needed)
             raise UsageError(f"Say which data set {text} is: {choices}")
-    return {name: places[name] for name in needed}
+    return places

@@ -10,10 +10,13 @@ from lowkey.report.page import write_report
 from lowkey.runs.folder import Run, locked, new_folder
 from lowkey.studies.cluster import train_on_cluster
 from lowkey.studies.outputs import save_results, show_results
-from lowkey.studies.plan import FILE, Job, Study, identify, load_study
+from lowkey.studies.plan import FILE, Job, Study, load_study
 from lowkey.studies.processes import Outcomes, local_slots, train_here, train_in_processes
 from lowkey.studies.results import collect
 from lowkey.studies.workers import Worker
+from lowkey.training.config import Config
+from lowkey.training.run import stored_config
+from lowkey.training.settings import apply_settings
 
 
 def run_study(
@@ -28,9 +31,10 @@ def run_study(
     continuing = out is not None and (out / FILE).exists()
     if out and continuing and (name := load_study(out).name) != study.name:
         raise UsageError(f"{out} holds another study, {name}. Choose another --out.")
-    _check_data(study, worker, out if continuing else None)
+    _check_held_out(study, worker)
     folder = out if out and continuing else new_folder(study.name, out)
     with locked(folder):
+        _check_data_unchanged(study, folder, worker)
         study.save(folder)
         jobs = list(study.schedule(folder).values())
         missing = [job for job in jobs if not Run(job.folder).finished]
@@ -54,13 +58,11 @@ def resume_study(path: Path) -> bool:
     return run_study(load_study(path), path)
 
 
-def _check_data(study: Study, worker: Worker, folder: Path | None) -> None:
-    """Refuse, before anything trains, data that changed or that leaves nothing to compare on."""
-    schedule = study.schedule(folder or Path())
+def _check_held_out(study: Study, worker: Worker) -> None:
+    """Refuse, before anything trains, data that leaves nothing to compare on."""
     for arm in study.arms:
         for settings in arm.candidates:
-            jobs = [schedule[identify(settings), seed] for seed in study.seeds]
-            config = jobs[0].config
+            config = apply_settings(Config(), settings)
             dataset = worker.bench(config.data).dataset(config)
             validated = config.data.validation or config.model.mode == "head"
             if not (validated or "val" in dataset.splits):
@@ -68,12 +70,19 @@ def _check_data(study: Study, worker: Worker, folder: Path | None) -> None:
                     raise UsageError(f"{arm.label} is chosen on validation: set data.validation.")
                 if "test" not in dataset.splits:
                     raise UsageError(f"{arm.label} has no held-out images: set data.validation.")
-            for run in (Run(job.folder) for job in jobs if folder):
-                if run.finished and run.summary["fingerprint"] != dataset.fingerprint:
-                    raise UsageError(
-                        f"{config.data.source} has changed since {run.path} was trained, so runs "
-                        "would not be paired. Choose another --out."
-                    )
+
+
+def _check_data_unchanged(study: Study, folder: Path, worker: Worker) -> None:
+    """Runs on other images would not be paired with those in `folder`."""
+    sources = {settings["data.source"] for arm in study.arms for settings in arm.candidates}
+    for run in map(Run, folder.glob("runs/*/seed-*/")):
+        if not run.started or (config := stored_config(run)).data.source not in sources:
+            continue
+        if run.origin["fingerprint"] != worker.bench(config.data).dataset(config).fingerprint:
+            raise UsageError(
+                f"{config.data.source} has changed since {run.path} began. "
+                "Restore the data, or choose another --out."
+            )
 
 
 def _spread(jobs: Sequence[Job], study: Study, folder: Path, ray: str, worker: Worker) -> Outcomes:

@@ -55,7 +55,8 @@ def plan_reproduction(
     experiment = catalogue.read(name)
     seeds = reduction.seed_count(seeds or experiment["seeds"])
     check_size(seeds * sum(len(row.arms) for row in rows))
-    arms, notes, pairs, departures = [], [], [], []
+    arms, notes, pairs = [], [], []
+    departures: list[str] = []
     for row in rows:
         source = sources[row.data.name] if sources else row.data.outline()
         departures += row.data.departures(source) if sources else []
@@ -64,7 +65,7 @@ def plan_reproduction(
         for arm, settings in row.arms.items():
             paper = flatten(plan(source, experiment["recipe"], without_idle_details(settings)))
             if reduction.excludes(paper):
-                notes.append(f"Left out {row.name}: it has more images than the reduced scale.")
+                departures.append(f"no rows of over {reduction.per_class} images a class")
                 break
             ours = without_idle_details(settings | reduction.settings(paper) | (changes or {}))
             config = flatten(plan(source, experiment["recipe"], ours))

@@ -39,15 +39,18 @@ def parse_variant(text: str) -> Variant:
     name, settings = named.groups() if named else (text, text if "=" in text else "")
     if not name.strip():
         raise UsageError(f"{text!r} needs a name, as in 'strong: output-decay=2'.")
+    flags = [word.partition("=")[0] for word in words(settings)]
+    if len(set(flags)) < len(flags):
+        raise UsageError(f"{text!r} sets a flag twice. To let validation choose, write FLAG=A,B.")
     return Variant(name.strip(), [point.choices[0] for point in grid(words(settings))])
 
 
 def words(text: str) -> list[str]:
-    """Split at spaces, but not at those in quotes or beside `=` and `,`."""
-    lexer = shlex.shlex(re.sub(r"\s*([=,])\s*", r"\1", text), posix=True)
+    """Split at spaces, but not inside quotes or a list of numbers, nor beside `=`."""
+    lexer = shlex.shlex(re.sub(r"\s*(=|,(?=\s*[-.\d]*\d))\s*", r"\1", text), posix=True)
     lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
     try:
-        return list(lexer)
+        return [word.removesuffix(",") for word in lexer]
     except ValueError as error:
         raise UsageError(f"Cannot read {text!r}: {error}.") from error
 
