@@ -1,6 +1,7 @@
 """Output Decay around any criterion."""
 
 import inspect
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
@@ -111,22 +112,12 @@ class OutputDecay(nn.Module):
         dim = penalties.softmax_dim(logits, dim, self.binary)
         loss = self.criterion(logits, target, *args, **kwargs)
 
-        logits, mask = penalties.prepare(logits, self._mask(logits, target, dim), dim)
+        mask = _counted(logits, target, dim, kwargs.get("ignore_index", self.ignore_index))
+        logits, mask = penalties.prepare(logits, mask, dim)
         terms = penalties.penalty_terms(logits, self._level(logits, mask), self.penalty, dim)
         beta = penalties.strength(self.beta, logits, dim) * self._schedule_factor()
         reduction = kwargs.get("reduction", self.reduction)
         return loss + beta * self._reduce(terms, mask, dim, loss, reduction)
-
-    def _mask(self, logits: Tensor, target: Any, dim: int | None) -> Tensor | None:
-        """Where the criterion counts a position, if the target has one label for each."""
-        positions = logits.numel() // (1 if dim is None else logits.shape[dim])
-        if not isinstance(target, Tensor) or target.numel() != positions:
-            return None
-        if self.ignore_index is None or (self.ignore_index < 0 and not target.dtype.is_signed):
-            return None  # in uint8, -100 would stand for class 156
-        shape = [1 if axis == dim else size for axis, size in enumerate(logits.shape)]
-        mask: Tensor = (target != self.ignore_index).reshape(shape)
-        return mask
 
     def _level(self, logits: Tensor, mask: Tensor | None) -> float | Tensor:
         if not isinstance(self.level, str):
@@ -196,6 +187,16 @@ class _History(nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         self.progress, self.level, self.total, count = state.tolist()
         self.count = int(count)
+
+
+def _counted(logits: Tensor, target: Any, dim: int | None, ignored: int | None) -> Tensor | None:
+    """Where the criterion counts a position, if the target has one label for each."""
+    shape = [1 if axis == dim else size for axis, size in enumerate(logits.shape)]
+    if ignored is None or not isinstance(target, Tensor) or target.numel() != math.prod(shape):
+        return None
+    if ignored < 0 and not target.dtype.is_signed:
+        return None  # in uint8, -100 would stand for class 156
+    return target.ne(ignored).reshape(shape)
 
 
 def _is_one_of(criterion: object, kinds: tuple[object, ...]) -> bool:

@@ -17,11 +17,15 @@ from torch import Tensor, nn
 from lowkey.depth import updates
 from lowkey.depth.discovery import Survey, drop_path_attribute
 from lowkey.depth.gate import SURVIVAL, Gate
-from lowkey.depth.scaling import Weight, foldable_weights, last_layers, scale_output
+from lowkey.depth.scaling import last_layers, scalar, scale_output
 
 GATE = "lowkey_gate"
 _DROP_PATH = "lowkey_drop_path"
 _LASTING_SCALE = "lowkey_scale"
+_COMPILE_ADVICE = (
+    "torch.compile(model) would compile again for every choice of blocks. Call depth.compile() "
+    "instead, which compiles block by block, or depth.remove() first."
+)
 
 
 def gated_blocks(model: nn.Module) -> dict[str, tuple[nn.Module, Gate]]:
@@ -45,8 +49,7 @@ def attach(block: nn.Module, gate: Gate) -> None:
     vars(block)[GATE] = gate
     if not gate.scales_training:
         # A real buffer, so that checkpoints and EMA copies carry it, and a plain model refuses it.
-        device = next((p.device for p in block.parameters()), None)
-        block.register_buffer(SURVIVAL, torch.ones((), device=device))
+        block.register_buffer(SURVIVAL, scalar(1.0, like=next(block.parameters(), torch.empty(0))))
     block.__class__ = _gated_class(gate.plain_class)
     updates.watch(block, gate)
 
@@ -64,12 +67,6 @@ def switch_off_drop_path(model: nn.Module, found: Survey) -> int:
     return count
 
 
-def weights_to_fold(block: nn.Module, gate: Gate) -> list[Weight] | None:
-    weights = foldable_weights(block, gate.adapter)
-    tied = {block.get_parameter(name) for name in gate.tied}
-    return weights if weights and tied.isdisjoint(w.tensor for w in weights) else None
-
-
 @torch.no_grad()
 def remove_stochastic_depth(model: nn.Module) -> None:
     """Make a model, or a copy of one, plain again. It computes what it did in eval mode."""
@@ -77,13 +74,13 @@ def remove_stochastic_depth(model: nn.Module) -> None:
     for name, (block, gate) in gated_blocks(model).items():
         if not gate.scales_training:
             survival = block.get_buffer(SURVIVAL)
-            if (weights := weights_to_fold(block, gate)) is not None:
+            if (weights := gate.weights_to_fold(block)) is not None:
                 for weight in weights:
                     weight.tensor.copy_(weight.scaled(survival))
             elif survival != 1:
                 unfolded.append(name)
-                for layer in last_layers(block, gate.adapter):
-                    _keep_scale(layer, survival)
+                for path in last_layers(block, gate.adapter):
+                    _keep_scale(block.get_submodule(path), survival)
             delattr(block, SURVIVAL)
         block.__class__ = gate.plain_class
         del vars(block)[GATE]
@@ -105,7 +102,7 @@ def plain_state_dict(model: nn.Module) -> dict[str, Any]:
     for name, (block, gate) in gated_blocks(model).items():
         if not gate.scales_training:
             survival = block.get_buffer(SURVIVAL)
-            weights = weights_to_fold(block, gate)
+            weights = gate.weights_to_fold(block)
             if weights is None and survival != 1:
                 raise ValueError(
                     f"The branch of {name} does not end in a linear layer of its own, so no plain "
@@ -136,13 +133,10 @@ def _apply_lasting_scale(layer: nn.Module, inputs: Any, output: Any) -> Any:
 
 
 def _refuse_whole_model_compile() -> None:
-    raise RuntimeError(
-        "torch.compile(model) would compile again for every choice of blocks. Call "
-        "depth.compile() instead, which compiles block by block, or depth.remove() first."
-    )
+    raise RuntimeError(_COMPILE_ADVICE)
 
 
-def _new_gated(plain_class: type[nn.Module]) -> nn.Module:
+def _new_gated(plain_class: Any) -> nn.Module:
     return object.__new__(_gated_class(plain_class))
 
 
@@ -155,6 +149,7 @@ def _gated_class(plain_class: Any) -> type[nn.Module]:
         if torch.compiler.is_dynamo_compiling():
             if gate.scales_training and not self.training:
                 return plain_class.forward(self, *args, **kwargs)
+            torch._dynamo.graph_break(msg=_COMPILE_ADVICE)  # which fullgraph=True prints
             # Raised in traced code, the error would only make Dynamo fall back.
             torch.compiler.disable(_refuse_whole_model_compile)()
         return gate.forward(self, *(args or [kwargs.pop(input_name)]), **kwargs)

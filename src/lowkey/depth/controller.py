@@ -198,9 +198,7 @@ class StochasticDepth:
         for (block, gate), peak in zip(self._blocks.values(), peaks, strict=True):
             # Scaled in training, a block that can fold nothing in still ends up a plain one.
             gate.scales_training = scaling == "train" or (
-                asked == "auto"
-                and peak <= MODERATE_RATE
-                and attachment.weights_to_fold(block, gate) is None
+                asked == "auto" and peak <= MODERATE_RATE and gate.weights_to_fold(block) is None
             )
         return scaling
 
@@ -214,7 +212,7 @@ class StochasticDepth:
         rates = self._rates(progress)
         self.steps, self.progress = steps, progress
         uniform = random.Random(f"depth {self.seed} {steps}").random
-        drawn_at = torch.autograd._get_sequence_nr()
+        drawn_at = torch._C._autograd._get_sequence_nr()
         for (block, gate), rate in zip(self._blocks.values(), rates, strict=True):
             gate.draw(rate, (uniform(), uniform()), drawn_at)
             if not gate.scales_training:

@@ -14,14 +14,33 @@ from lowkey.depth import distributed
 from lowkey.depth.adapters import Adapter
 from lowkey.depth.residual import Residual
 from lowkey.depth.samples import Computed, Window, draw_window
-from lowkey.depth.scaling import Scale, Swap, scale_swaps, swapped
+from lowkey.depth.scaling import Scale, Swap, Weight, foldable_weights, scalar, scale_swaps, swapped
 
 SURVIVAL = "lowkey_survival"  # the buffer that scales a branch in evaluation
 STEP_ADVICE = "Call depth.step(progress) before every training batch."
 MAX_PASSES = 256  # on one draw; far beyond what gradient accumulation needs
+MAX_PASSES_WITHOUT_GRADIENTS = 4  # as when BatchNorm's statistics are estimated afresh
 
 _calls = itertools.count(1)
 _evaluation_lock = threading.RLock()  # a served model must not see another thread's swapped weights
+
+
+@dataclass
+class Usage:
+    """Whether a branch has earned a gradient since the optimizer last stepped."""
+
+    idle: bool = False
+    updated: bool = True
+    evaluated: bool = False  # a block in eval mode may be training too, outside the gate's sight
+    updates: int = 0  # on the current draw
+
+    def note_pass(self, ran: bool) -> None:
+        self.idle = not ran and (self.idle or self.updated)
+        self.updated = self.evaluated = False
+
+    def note_update(self) -> None:
+        self.updates += not self.updated
+        self.updated = True
 
 
 @dataclass(eq=False)
@@ -29,7 +48,7 @@ class Gate:
     """It lives on its block, so that a copy of the model has gates of its own."""
 
     adapter: Adapter
-    plain_class: type[nn.Module]
+    plain_class: Any
     per_sample: bool
     fewest_samples: int
     tied: frozenset[str]  # parameters that other parts of the model use as well
@@ -44,10 +63,11 @@ class Gate:
 
     # What has happened since.
     passes: int = 0
+    passes_without_gradients: int = 0
     share_run: float = 1.0
     first_call: int = 0
     ranks_checked: bool = False
-    usage: "Usage" = field(default_factory=lambda: Usage())
+    usage: Usage = field(default_factory=Usage)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "compiled": None, "drawn_at": 0, "usage": Usage()}
@@ -56,7 +76,7 @@ class Gate:
         self.rate, self.luck, self.drawn_at = rate, luck, drawn_at
         self.alive = rate < 1 if self.per_sample else luck[0] >= rate
         self.share_run = 1 - rate if self.per_sample else float(self.alive)
-        self.passes = self.usage.updates = 0
+        self.passes = self.passes_without_gradients = self.usage.updates = 0
 
     def shortcut(self, block: nn.Module) -> nn.Module | None:
         shortcut = getattr(block, self.adapter.shortcut) if self.adapter.shortcut else None
@@ -72,18 +92,19 @@ class Gate:
         used = {p for part in bypass if isinstance(part, nn.Module) for p in part.parameters()}
         return {name: p for name, p in block.named_parameters() if p not in used}
 
+    def weights_to_fold(self, block: nn.Module) -> list[Weight] | None:
+        return foldable_weights(block, self.adapter, self.tied)
+
     def forward(self, block: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self.first_call = self.first_call or next(_calls)
-        if not block.training:
+        if not block.training or (self.luck is None and not torch.is_grad_enabled()):
             self.usage.evaluated = True
             if self.scales_training:
                 return self._run(block, 1.0, [], x, args, kwargs)
             with _evaluation_lock:
                 return self._run(block, block.get_buffer(SURVIVAL), [], x, args, kwargs)
         if self.luck is None:
-            if torch.is_grad_enabled():
-                raise RuntimeError(f"Stochastic depth has drawn no blocks yet. {STEP_ADVICE}")
-            return self._run(block, 1.0, [], x, args, kwargs)
+            raise RuntimeError(f"Stochastic depth has drawn no blocks yet. {STEP_ADVICE}")
         self._check_draw(block)
 
         window = None
@@ -102,8 +123,9 @@ class Gate:
         return self._run_window(block, scale, window, x, args, kwargs)
 
     def _check_draw(self, block: nn.Module) -> None:
-        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
-        if node is not None:
+        node = torch._C._current_autograd_node()
+        if node is not None:  # a checkpoint is being recomputed
+            self.passes_without_gradients = 0
             # Each of DataParallel's threads counts its nodes from 0.
             if node._sequence_nr() < self.drawn_at and not hasattr(block, "_is_replica"):
                 raise RuntimeError(
@@ -112,9 +134,14 @@ class Gate:
                 )
             return
         self.passes += 1
-        if self.rate > 0 and (self.usage.updates > 1 or self.passes == MAX_PASSES):
+        self.passes_without_gradients += not torch.is_grad_enabled()
+        if (
+            self.usage.updates > 1
+            or self.passes > MAX_PASSES
+            or self.passes_without_gradients > MAX_PASSES_WITHOUT_GRADIENTS
+        ):
             warnings.warn(
-                f"Training goes on with the same blocks skipped. {STEP_ADVICE} "
+                f"Training goes on with the same draw of blocks. {STEP_ADVICE} "
                 "To run a copy of the model whole, call lowkey.remove_stochastic_depth(copy).",
                 RuntimeWarning,
                 stacklevel=1,
@@ -138,11 +165,11 @@ class Gate:
         if self.compiled is not None and (len(x) > 1 or not self.per_sample):
             forward = self.compiled
             if not isinstance(scale, Tensor):  # a float would be compiled in as a constant
-                scale = torch.full((), scale, device=x.device)
+                scale = scalar(scale, like=x)
         elif isinstance(block, Residual) and not isinstance(scale, Tensor) and not swaps:
             return block.combine(x, scale)
         if isinstance(scale, Tensor) or scale != 1:
-            swaps = swaps + scale_swaps(block, self.adapter, scale)
+            swaps = swaps + scale_swaps(block, self.adapter, self.tied, scale)
         if not swaps:
             return forward(block, x, *args, **kwargs)
         with swapped(swaps):
@@ -178,24 +205,6 @@ class Gate:
         if (activation := self.activation(block)) is not None:
             skipped = [_out_of_place(activation, part) for part in skipped]
         return window.merge(out, skipped)
-
-
-@dataclass
-class Usage:
-    """Whether a branch has earned a gradient since the optimizer last stepped."""
-
-    idle: bool = False
-    updated: bool = True
-    evaluated: bool = False  # a block in eval mode may be training too, outside the gate's sight
-    updates: int = 0  # on the current draw
-
-    def note_pass(self, ran: bool) -> None:
-        self.idle = not ran and (self.idle or self.updated)
-        self.updated = self.evaluated = False
-
-    def note_update(self) -> None:
-        self.updates += not self.updated
-        self.updated = True
 
 
 def _out_of_place(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -4,9 +4,8 @@ Nearly every branch ends in a layer that is linear in its weights. Scaling those
 no pass over the activations, and the same weights take the scale for good when it is folded in.
 """
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping, Set
 from contextlib import contextmanager
-from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -85,31 +84,43 @@ class Weight(NamedTuple):
         return self.tensor / (scale + (scale == 0)) if self.inverse else self.tensor * scale
 
 
-def foldable_weights(block: nn.Module, adapter: Adapter) -> list[Weight] | None:
-    """The weights that can take the scale of all the block's branches, if there are such."""
+def foldable_weights(block: nn.Module, adapter: Adapter, tied: Set[str]) -> list[Weight] | None:
+    """The weights that can take the scale of all the block's branches, and do nothing else."""
     weights: list[Weight] = []
-    found = all(_find_weights(block, end.split(), weights) for end in adapter.ends)
-    return weights if found else None
+    if not all(_find_weights(block, end.split(), weights) for end in adapter.ends):
+        return None
+    shared = {_get(block, name) for name in tied}
+    return weights if shared.isdisjoint(weight.tensor for weight in weights) else None
 
 
-def scale_swaps(block: nn.Module, adapter: Adapter, scale: Scale) -> list[Swap]:
+def scale_swaps(block: nn.Module, adapter: Adapter, tied: Set[str], scale: Scale) -> list[Swap]:
     """What to put in place while the block runs, for its branches to be multiplied by `scale`."""
-    weights = foldable_weights(block, adapter)
+    weights = foldable_weights(block, adapter, tied)
     if weights is not None:
         return [(weight.store, weight.name, weight.scaled(scale)) for weight in weights]
-    layers = last_layers(block, adapter)
-    return [(vars(layer), "forward", partial(_scaled, layer.forward, scale)) for layer in layers]
+    swaps: list[Swap] = []
+    for path in last_layers(block, adapter):
+        parent, _, name = path.rpartition(".")
+        stand_in = _Scaled(block.get_submodule(path), scale)
+        swaps.append((block.get_submodule(parent)._modules, name, stand_in))
+    return swaps
 
 
-def last_layers(block: nn.Module, adapter: Adapter) -> list[nn.Module]:
-    """For each branch, the module whose output is scaled where no weights can be."""
-    layers = []
+def last_layers(block: nn.Module, adapter: Adapter) -> list[str]:
+    """For each branch, the layer whose output is scaled where no weights can be."""
+    paths = []
     for end in adapter.ends:
-        parts = [part for name in end.split() if isinstance(part := _get(block, name), nn.Module)]
-        if not parts:
+        layers = [name for name in end.split() if isinstance(_get(block, name), nn.Module)]
+        if not layers:
             raise ValueError(f"{type(block).__name__} has no layer named {end!r}.")
-        layers.append(parts[-1])
-    return layers
+        paths.append(layers[-1])
+    return paths
+
+
+def scalar(value: float, like: Tensor) -> Tensor:
+    """`value` on the tensor's device, in float32 or better."""
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    return torch.full((), value, dtype=dtype, device=like.device)
 
 
 def scale_output(output: Any, scale: Scale) -> Any:
@@ -120,21 +131,23 @@ def scale_output(output: Any, scale: Scale) -> Any:
 @contextmanager
 def swapped(swaps: list[Swap]) -> Iterator[None]:
     """Replace attributes for the length of a call, as `torch.func.functional_call` does."""
-    originals = [store.get(name) for store, name, _ in swaps]
+    originals = [(store, name, store[name]) for store, name, _ in swaps]
     try:
         for store, name, value in swaps:
             store[name] = value
         yield
     finally:
-        for (store, name, _), original in zip(swaps, originals, strict=True):
-            if original is None:
-                store.pop(name, None)
-            else:
-                store[name] = original
+        for store, name, original in originals:
+            store[name] = original
 
 
-def _scaled(forward: Callable[..., Any], scale: Scale, *args: Any, **kwargs: Any) -> Any:
-    return scale_output(forward(*args, **kwargs), scale)
+class _Scaled(nn.Module):
+    def __init__(self, layer: nn.Module, scale: Scale) -> None:
+        super().__init__()
+        self.layer, self.scale = layer, scale
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return scale_output(self.layer(*args, **kwargs), self.scale)
 
 
 def _get(module: nn.Module, name: str) -> Any:
@@ -151,7 +164,7 @@ def _find_weights(module: nn.Module, names: list[str], found: list[Weight]) -> b
         if part is None:
             if name == "weight":  # a norm without weights undoes any factor before it
                 return False
-        elif isinstance(part, torch.Tensor):
+        elif isinstance(part, Tensor):
             found.append(Weight(module, name))
             if name not in found[-1].store:  # computed on the fly, as under weight normalisation
                 return False

@@ -26,7 +26,7 @@ _hooks: list[RemovableHandle] = []
 
 
 def watch(block: nn.Module, gate: Gate) -> None:
-    if block not in _gates and not hasattr(block, "_is_replica"):
+    if block not in _gates:
         _gates[block] = gate
         _branches.clear()
         if not _hooks:

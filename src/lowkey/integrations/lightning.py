@@ -1,0 +1,70 @@
+"""Stochastic depth for Lightning."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lowkey.depth import Schedule, StochasticDepth
+
+
+class StochasticDepthCallback(Callback):
+    """Attach `StochasticDepth(module, schedule, **options)`, and step it before every batch.
+
+    Checkpoints hold its state, so `fit(ckpt_path=...)` resumes the draws exactly. The module stays
+    attached after `fit`, to match those checkpoints; `callback.depth.remove()` makes it plain.
+    """
+
+    depth: StochasticDepth
+
+    def __init__(self, schedule: str | Schedule = "fixed", **options: Any) -> None:
+        self.schedule = schedule
+        self.options = options
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if hasattr(self, "depth") and self.depth.model is pl_module and self.depth.attached:
+            return
+        # Lightning calls this hook later still, but wants it to be safe to call again.
+        pl_module.configure_model()
+        self.depth = StochasticDepth(pl_module, self.schedule, **self.options)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # The same callback may serve a new trainer, or one whose limit has been raised.
+        state = self.depth.state_dict()
+        self.depth.load_state_dict(
+            {**state, "progress": min(state["progress"], _progress(trainer, batch=0))}
+        )
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self.depth.step(_progress(trainer, batch_idx))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # A spawned process hands its weights back to a module that was never attached.
+        if hasattr(trainer.strategy.launcher, "_start_method"):
+            self.depth.remove()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.depth.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.depth.load_state_dict(state_dict)
+
+
+def _progress(trainer: Trainer, batch: int) -> float:
+    """How near the trainer is to whichever of its limits comes first."""
+    shares = []
+    if trainer.max_steps > 0:
+        shares.append(trainer.global_step / max(1, trainer.max_steps - 1))
+    if trainer.max_epochs is not None and trainer.max_epochs > 0:
+        batches = trainer.num_training_batches  # infinite for a loader without a length
+        if batches == float("inf"):
+            shares.append(trainer.current_epoch / max(1, trainer.max_epochs - 1))
+        else:
+            done = trainer.current_epoch * batches + batch
+            shares.append(done / max(1, trainer.max_epochs * batches - 1))
+    if not shares:
+        raise ValueError(
+            "A schedule needs to know when training ends: set max_epochs or max_steps."
+        )
+    return min(1.0, max(shares))
