@@ -46,6 +46,13 @@ def test_classes_that_look_alike_are_not_taken_for_noise(classes):
     assert fit_calibration(logits, labels).noise_rate == 0
 
 
+def test_classes_that_a_model_has_not_learned_are_not_taken_for_noise():
+    logits, labels = calibrated(2000, 10, 4)
+    unlearned = labels < 2
+    logits[unlearned] = 4 * torch.randn(int(unlearned.sum()), 10)
+    assert fit_calibration(logits, labels).noise_rate == 0
+
+
 def test_a_known_noise_rate_serves_a_set_too_small_to_show_it():
     logits, labels = calibrated(3000, 2, 5)
     few = logits[:100] / 5, corrupt(labels, 2, 0.3)[:100]

@@ -36,14 +36,15 @@ def fit_calibration(logits: Tensor, labels: Tensor, noise_rate: float = 0.0) -> 
 
     A `noise_rate` above 0, known from a larger set with the same labelling, is kept.
     """
-    margins = _margins(logits, labels)
+    margins, labels = _margins(logits, labels)
     count, classes = margins.shape
     if not count:
         return Calibration(1.0, noise_rate)
     plain, likelihood = _fit(margins, noise_rate)
     if not noise_rate:
         joint, joint_likelihood = _fit(margins, None)
-        needed = EVIDENCE + NOISE_EVIDENCE_SHARE * count * math.log(classes)
+        needed = EVIDENCE * max(1, _unevenness(margins, labels, joint))
+        needed += NOISE_EVIDENCE_SHARE * count * math.log(classes)
         if joint.noise_rate >= MIN_NOISE_RATE and joint_likelihood - likelihood > needed:
             return joint
     unscaled = float(_log_likelihoods(margins, torch.ones(1), noise_rate)[0])
@@ -56,17 +57,35 @@ def calibrated_likelihood(logits: Tensor, labels: Tensor) -> float:
 
     It ranks models fairly whatever their confidence, and however many labels are wrong.
     """
-    margins = _margins(logits, labels)
+    margins, _ = _margins(logits, labels)
     return _fit(margins, None)[1] / len(margins)
 
 
-def _margins(logits: Tensor, labels: Tensor) -> Tensor:
-    """Each logit less that of the label, for a fixed sample of the images."""
+def _margins(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """For a fixed sample of the images: each logit less that of the label, and the label."""
     count = min(MAX_IMAGES, max(1000, MAX_LOGITS // logits.shape[-1]))
     rows = torch.randperm(len(labels), generator=stream(0, "calibration"))[:count]
-    sample = logits.detach()[rows].float().cpu()
-    margins = sample - sample.gather(1, labels[rows].cpu()[:, None])
-    return margins[margins.isfinite().all(1)]
+    logits, labels = logits.detach()[rows].float().cpu(), labels[rows].cpu()
+    margins = logits - logits.gather(1, labels[:, None])
+    finite = margins.isfinite().all(1)
+    return margins[finite], labels[finite]
+
+
+def _unevenness(margins: Tensor, labels: Tensor, fit: Calibration) -> float:
+    """The reduced chi-squared of each label's count of errors under `fit`: near 1 for noise.
+
+    Noise spreads over all classes. An undertrained model's failures gather in a few.
+    """
+    classes, rate = margins.shape[1], fit.noise_rate
+    probabilities = (margins / fit.temperature).softmax(1)
+    right = probabilities.gather(1, labels[:, None])[:, 0]
+    wrong = rate * (1 - right) / (classes - 1)
+    wrong /= wrong + (1 - rate) * right
+    expected = rate * (1 - probabilities).sum(0) / (classes - 1)
+    variance = expected * wrong.square().sum() / wrong.sum()
+    return float(
+        ((labels.bincount(wrong, classes) - expected) ** 2 / variance).sum() / (classes - 1)
+    )
 
 
 def _fit(margins: Tensor, noise_rate: float | None) -> tuple[Calibration, float]:
