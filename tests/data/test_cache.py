@@ -132,7 +132,8 @@ def test_a_damaged_cache_never_gives_wrong_pixels(
 
 def test_damage_that_cannot_be_mended_is_named(data, load, pixels_of):
     images = load(data, PHOTO).splits["train"]
-    cached_files(data, "*.pixels")[0].write_bytes(b"")
+    (path,) = cached_files(data, "*.pixels")
+    path.write_bytes(DAMAGE["zeroed"](path.read_bytes()))
     (data / "b" / "2.png").unlink()
     with pytest.raises(UsageError, match=r"cache is damaged, and b/2\.png has changed"):
         pixels_of(images)

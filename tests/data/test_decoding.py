@@ -178,8 +178,9 @@ def test_a_pipe_is_refused_without_waiting(tmp_path):
         to_pixels(tmp_path / "pipe.jpg", VIEW)
 
 
-def test_batches_keep_their_order_around_unreadable_items():
-    items = [b"bad" if 10 <= i < 23 else np.full((3, 3), i, np.uint8) for i in range(95)]
+@pytest.mark.parametrize("side", [3, 120])  # one after another; in threads
+def test_batches_keep_their_order_around_unreadable_items(side):
+    items = [b"bad" if 10 <= i < 23 else np.full((side, side), i, np.uint8) for i in range(95)]
     batches = list(decode_batches(items, View(3, 3, 1), 10))
     assert torch.cat([b for b, _ in batches])[:, 0, 0, 0].tolist() == [*range(10), *range(23, 95)]
     errors = [error for _, errors in batches for error in errors]

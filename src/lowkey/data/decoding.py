@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
@@ -43,6 +43,7 @@ Decoded: TypeAlias = tuple[Pixels, float]  # with the upright picture's width ov
 _JPEG = ("JPEG", "MPO")
 _CHUNK = 8  # pictures a task
 _MAX_THREADS = 16
+_TINY_SIDE = 100
 _loading = threading.Lock()  # a caller may pass one unread PIL image many times
 
 
@@ -66,7 +67,10 @@ def decode_all(
         except UnreadableImageError as error:
             return str(error)
 
-    return _in_threads(attempt, pictures)
+    remaining = iter(pictures)
+    first = list(itertools.islice(remaining, 1))
+    in_order = map if first and _is_tiny(first[0], view) else _in_threads
+    yield from in_order(attempt, itertools.chain(first, remaining))
 
 
 def decode_batches(
@@ -116,6 +120,13 @@ def _decode(picture: Picture | UnreadableImageError, view: View, squeeze: bool) 
         mode = "L" if view.channels == 1 else "RGB"
         pixels = np.array(image if image.mode == mode else image.convert(mode))
         return pixels.reshape(view.shape), aspect
+
+
+def _is_tiny(picture: Picture | UnreadableImageError, view: View) -> bool:
+    """Such pictures take more Python than decoding, and threads would halve their speed."""
+    with suppress(UnreadableImageError), opened(picture) as image:
+        return max(*image.size, view.height, view.width) <= _TINY_SIDE
+    return False
 
 
 def _is_unread_jpeg(picture: object) -> bool:

@@ -106,7 +106,16 @@ def split_by_column(listing: Listing, values: Sequence[object], where: str) -> L
 
 def class_name(text: str) -> str:
     """One spelling for names that look the same: macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", text).strip()
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def lookalikes(classes: Iterable[str]) -> list[str]:
+    """Names that differ only in case or width. Single letters may: `A` and `a` are two shapes."""
+    spellings: dict[str, list[str]] = {}
+    for name in classes:
+        key = unicodedata.normalize("NFKC", name)
+        spellings.setdefault(key.casefold() if len(key) > 1 else key, []).append(name)
+    return [name for names in spellings.values() if len(names) > 1 for name in names]
 
 
 def sort_classes(names: Iterable[str]) -> list[str]:

@@ -21,6 +21,7 @@ from lowkey.data.listing import (
     Listings,
     Rows,
     digest,
+    lookalikes,
     some,
     sort_classes,
 )
@@ -125,7 +126,8 @@ def open_source(data: object = None, *, path_column: str = "", label_column: str
     is_split = UNSPLIT not in labelled
     ordered = {split: labelled[split] for split in SPLITS if split in labelled}
     source = Source(name, location, ordered if is_split else {"train": labelled[UNSPLIT]}, is_split)
-    _note_lookalikes(source.classes)
+    if alike := lookalikes(source.classes):
+        note(f"These are separate classes, though they are spelled alike: {some(alike, 6)}.")
     return source
 
 
@@ -167,11 +169,3 @@ def _headers(listing: Listing, rows: Rows) -> Iterator[tuple[int, int, bool]]:
     for picture in listing.read(rows):
         with suppress(UnreadableImageError), opened(picture) as image:
             yield image.height, image.width, is_grey(image)
-
-
-def _note_lookalikes(classes: list[str]) -> None:
-    spellings: dict[str, list[str]] = {}
-    for name in classes:
-        spellings.setdefault(name.casefold(), []).append(name)
-    if alike := [name for names in spellings.values() if len(names) > 1 for name in names]:
-        note(f"These are separate classes, though they differ only in case: {some(alike, 6)}.")

@@ -11,6 +11,7 @@ from lowkey.data.listing import (
     UNSPLIT,
     Listings,
     list_files,
+    lookalikes,
     note_ignored,
     some,
     split_by_column,
@@ -69,6 +70,11 @@ def read_table(path: Path, columns: Columns) -> Listings:
     stray = [" ".join(rows[row]).strip() for row, name in enumerate(names) if not name]
     note_ignored(f"rows of {path.name} that name no image found here", stray)
     listing = list_files(path.parent, [names[row] for row in kept], [labels[row] for row in kept])
+    if alike := lookalikes(listing.classes):
+        raise UsageError(
+            f"{where}: the labels {some(alike, 6)} may or may not mean the same class. "
+            "Spell each class one way, and different classes differently."
+        )
     if split:
         return split_by_column(listing, [cells[split][row] for row in kept], where)
     return {UNSPLIT: listing}
