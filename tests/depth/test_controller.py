@@ -101,6 +101,19 @@ def test_a_dead_block_never_hands_its_input_to_in_place_code(activation):
     assert x.eq(-1).all()
 
 
+def test_a_subclass_of_residual_may_bring_its_own_arithmetic():
+    class Reporting(Residual):
+        def combine(self, x, scale):
+            return x + scale
+
+        def bypass(self, x):
+            return x - 1
+
+    block = Reporting(nn.Linear(1, 1))
+    depth = StochasticDepth(block, "fixed", seed=0)
+    assert {depth.step(0) or block(torch.zeros(1)).item() for _ in range(10)} == {2, -1}
+
+
 def test_scaled_weights_never_load_as_another_function(network):
     model, x = network(), torch.randn(4, 8)
     depth = StochasticDepth(model, "half-to-fixed")

@@ -39,6 +39,17 @@ def _timm_mobile_attention(block: Any) -> Adapter | None:
     return _adapter("attn layer_scale") if block.has_skip else None
 
 
+def _timm_parallel_scaling(block: Any) -> Adapter:
+    if getattr(block, "out_proj", None) is None:
+        return _adapter("attn_out_proj", "mlp_out_proj")
+    return _adapter("out_proj ls")
+
+
+def _timm_parallel_things(block: Any) -> Adapter:
+    branches = range(len(block.attns))
+    return _adapter(*(f"{kind}.{index}" for kind in ("attns", "ffns") for index in branches))
+
+
 def _hugging_face_vit(block: Any) -> Adapter:
     if hasattr(block, "mlp"):
         return _adapter("attention", "mlp")
@@ -82,7 +93,9 @@ _ADAPTERS: dict[str, Adapter | Callable[[Any], Adapter | None]] = {
     f"{_MOBILE}.MobileAttention": _timm_mobile_attention,
     f"{_TIMM_VIT}.Block": _adapter("attn ls1", "mlp ls2"),
     f"{_TIMM_VIT}.ResPostBlock": _adapter("norm1", "norm2"),
-    f"{_TIMM_VIT}.ParallelScalingBlock": _adapter("out_proj ls"),
+    f"{_TIMM_VIT}.ParallelScalingBlock": _timm_parallel_scaling,
+    f"{_TIMM_VIT}.DiffParallelScalingBlock": _timm_parallel_scaling,
+    f"{_TIMM_VIT}.ParallelThingsBlock": _timm_parallel_things,
     f"{_HF_RESNET}.ResNetBasicLayer": _HF_RESNET_ADAPTER,
     f"{_HF_RESNET}.ResNetBottleNeckLayer": _HF_RESNET_ADAPTER,
     "transformers.models.vit.modeling_vit.ViTLayer": _hugging_face_vit,

@@ -85,7 +85,7 @@ def _looks_residual(module: nn.Module) -> bool:
         return True
     children = list(module.children())
     has_layers = any(True for child in children for _ in child.parameters())
-    if not has_layers or "Embed" in type(module).__name__:
+    if not has_layers or any(word in type(module).__name__ for word in ("Embed", "Pool")):
         return False
     if any(drop_path_attribute(child) for child in children):
         return True

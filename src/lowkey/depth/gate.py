@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lowkey.depth import distributed
 from lowkey.depth.adapters import Adapter
-from lowkey.depth.residual import Residual
+from lowkey.depth.residual import Residual, out_of_place
 from lowkey.depth.samples import Computed, Window, draw_window
 from lowkey.depth.scaling import Scale, Swap, Weight, foldable_weights, scalar, scale_swaps, swapped
 
@@ -166,20 +166,20 @@ class Gate:
             forward = self.compiled
             if not isinstance(scale, Tensor):  # a float would be compiled in as a constant
                 scale = scalar(scale, like=x)
-        elif isinstance(block, Residual) and not isinstance(scale, Tensor) and not swaps:
-            return block.combine(x, scale)
+        elif isinstance(block, Residual) and not isinstance(scale, Tensor):
+            with swapped(swaps):
+                return block.combine(x, scale)
         if isinstance(scale, Tensor) or scale != 1:
             swaps = swaps + scale_swaps(block, self.adapter, self.tied, scale)
-        if not swaps:
-            return forward(block, x, *args, **kwargs)
         with swapped(swaps):
             return forward(block, x, *args, **kwargs)
 
     def _bypass(self, block: nn.Module, x: Tensor) -> Tensor:
-        shortcut, activation = self.shortcut(block), self.activation(block)
-        x = x if shortcut is None else shortcut(x)
-        # Always a new tensor, as from a live block: what follows may work in place.
-        out = x.clone() if activation is None else _out_of_place(activation, x)
+        if isinstance(block, Residual):
+            out = block.bypass(x)
+        else:
+            shortcut = self.shortcut(block)
+            out = out_of_place(self.activation(block), x if shortcut is None else shortcut(x))
         if distributed.expects_every_gradient():
             return distributed.tether(out, self.branch_parameters(block).values())
         return out
@@ -203,9 +203,5 @@ class Gate:
         kwargs = {name: window.select(value) for name, value in kwargs.items()}
         out = self._run(block, scale, swaps, kept, args, kwargs)
         if (activation := self.activation(block)) is not None:
-            skipped = [_out_of_place(activation, part) for part in skipped]
+            skipped = [out_of_place(activation, part) for part in skipped]
         return window.merge(out, skipped)
-
-
-def _out_of_place(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    return x.relu() if type(activation) is nn.ReLU else activation(x.clone())

@@ -1,5 +1,7 @@
 """The residual block that lowkey's networks share, and that users can build their own from."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -25,3 +27,14 @@ class Residual(nn.Module):
         """The block's output with its branch multiplied by `scale`."""
         out: Tensor = self.activation(torch.add(self.shortcut(x), self.branch(x), alpha=scale))
         return out
+
+    def bypass(self, x: Tensor) -> Tensor:
+        """The block's output without its branch."""
+        return out_of_place(self.activation, self.shortcut(x))
+
+
+def out_of_place(activation: Callable[[Tensor], Tensor] | None, x: Tensor) -> Tensor:
+    """`activation(x)` as a new tensor, as a live block gives: what follows may work in place."""
+    if type(activation) is nn.ReLU:
+        return x.relu()
+    return x.clone() if activation is None else activation(x.clone())

@@ -151,10 +151,11 @@ class _Scaled(nn.Module):
 
 
 def _get(module: nn.Module, name: str) -> Any:
+    """The part with this dotted name. A missing one is an obstacle, unlike one set to None."""
     try:
         return attrgetter(name)(module)
     except AttributeError:
-        return None
+        return NotImplemented
 
 
 def _find_weights(module: nn.Module, names: list[str], found: list[Weight]) -> bool | None:
