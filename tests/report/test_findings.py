@@ -17,7 +17,7 @@ def test_a_small_test_set_gets_its_interval_and_no_verdict_on_confidence(run_wit
     logits = torch.tensor([[4.0, 0.0]] * 10)
     quality, trust, advice = opening(run_with(logits, torch.tensor([0] * 7 + [1] * 3)))
     assert "right on 7 of 10 test images" in quality and "39.7% to 89.2%" in quality
-    assert "commonest class would score 70.0%" in quality
+    assert "commonest class would score 70.0%" in quality and "do not show" in quality
     assert "too few" in trust
     assert "take “kind 1” for “kind 0”: 3 of 3" in advice
 

@@ -20,6 +20,7 @@ from lowkey.cli import app
 from lowkey.report.blocks import Chart, Gallery, LeftOut
 from lowkey.report.canvas import house_style
 from lowkey.report.page import build_page, write_report
+from lowkey.report.reading import read_folders
 from lowkey.runs.evidence import total_active_units
 from lowkey.runs.folder import Run
 
@@ -127,6 +128,9 @@ def test_class_figures_are_legible_for_few_classes_and_many(run_with, calibrated
         assert_legible(charts[name])
     rows = [label.get_text() for label in charts["confusion"].figure.axes[0].get_yticklabels()]
     assert [row.split()[0] for row in rows[:2]] == [str(classes - 2), str(classes - 1)]
+    shares = charts["confusion"].figure.axes[0].collections[0].get_array()
+    mistaken = logits.argmax(1)[labels == classes - 2] == classes - 1
+    assert shares[0, 1] == pytest.approx(100 * mistaken.float().mean().item())
 
 
 def test_a_single_image_and_full_confidence(run_with):
@@ -215,8 +219,6 @@ def test_a_reduced_study_says_so_on_the_page_and_on_every_saved_figure(study_of,
 
 
 def test_runs_of_one_name_are_told_apart_and_those_past_ten_are_counted(runs, tmp_path):
-    from lowkey.report.reading import read_folders
-
     copies = [shutil.copytree(runs / "plain", tmp_path / str(n) / "seed-0") for n in range(12)]
     _, subjects, hidden = read_folders([*copies, copies[0]])
     assert ([each.label for each in subjects[:2]], hidden) == (["0/seed-0", "1/seed-0"], 2)

@@ -29,12 +29,12 @@ SETTING_NAMES = {
 def study_findings(results: dict[str, Any]) -> list[Finding]:
     verdicts = results["verdicts"][:OPENING_VERDICTS] or ["No two arms could be compared."]
     if len(results["verdicts"]) > OPENING_VERDICTS:
-        verdicts.append("The table below has the other arms.")
+        verdicts.append("The rest are under Arms, below.")
     seeds = "Scores are means over seeds. The figures of single runs show each arm's first seed."
     findings = [Finding("What did the study find?", verdicts)]
     if calibration := _calibration_range(results["arms"]):
         findings.append(Finding("Can the models' confidence be trusted?", [calibration]))
-    reading = "An interval that crosses zero shows no difference; more seeds would narrow it."
+    reading = "An interval that crosses zero leaves the question open; more seeds narrow it."
     return [*findings, Finding("What to keep in mind", [*results["notes"], seeds, reading])]
 
 
@@ -53,6 +53,8 @@ def _calibration_range(arms: Sequence[Arm]) -> str:
 
 def study_blocks(results: dict[str, Any], prefix: str) -> Iterator[Block]:
     """`prefix` starts the name of each figure's file."""
+    if more := results["verdicts"][OPENING_VERDICTS:]:
+        yield Table("Further findings", ["Finding"], [[verdict] for verdict in more], folded=True)
     for table in results["tables"]:
         yield Table(table["title"], table["header"], table["rows"])
     if not (arms := _having(results["arms"], "accuracy")):
@@ -64,16 +66,17 @@ def study_blocks(results: dict[str, Any], prefix: str) -> Iterator[Block]:
     figure = _intervals(rows, "Accuracy (%)")
     yield Chart(f"{prefix}arms", "Accuracy of each arm", caption, figure)
     for metric, (title, xlabel, factor) in DIFFERENCES.items():
+        paired = [(arm, arm["metrics"][metric]) for arm in _having(arms, metric, "low")]
         rows = [
-            (arm, *(factor * arm["metrics"][metric][end] for end in ("difference", "low", "high")))
-            for arm in _having(arms, metric, "low")
+            (arm, factor * d["difference"], factor * d["low"], factor * d["high"])
+            for arm, d in paired
         ]
         if not rows:
             yield LeftOut(title, "No arm could be paired with its baseline over two seeds.")
             continue
         figure = _intervals(rows, xlabel)
         figure.axes[0].axvline(0, color=GREY, linewidth=1, zorder=1)
-        caption = "Each arm less its baseline, paired by seed, with its interval from the table."
+        caption = "Each arm less its baseline, paired by seed, with the 95% interval."
         yield Chart(f"{prefix}difference-{metric}", title, caption, figure)
 
 
@@ -95,7 +98,8 @@ def _intervals(rows: Sequence[tuple[Arm, float, float, float]], xlabel: str) -> 
         axes.plot([low, centre, high], [row] * 3, "o-", color=colour, markevery=[1], markersize=6)
         name = shorten(arm_label(arm), 3.4)
         axes.text(0.02, row - 0.3, name, size=9, bbox=backing, transform=axes.get_yaxis_transform())
-    axes.set(yticks=[], ylim=(len(rows) - 0.6, -0.75))
+    axes.set(yticks=range(len(rows)), ylim=(len(rows) - 0.6, -0.75))
+    axes.tick_params(left=False, labelleft=False)
     return figure
 
 

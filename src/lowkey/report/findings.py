@@ -9,7 +9,6 @@ from lowkey.diagnostics.metrics import (
     ECE_BINS,
     Outcomes,
     accuracy_interval,
-    confusion_matrix,
     reliability,
 )
 from lowkey.report.blocks import Finding, Table, counted
@@ -60,6 +59,8 @@ def _quality(subject: Subject, held_out: HeldOut) -> Finding:
         f"On more images like them, expect {low:.1%} to {high:.1%} (95% interval).",
         f"Always naming the commonest class would score {commonest:.1%}.",
     ]
+    if low <= commonest:
+        sentences.append("These images do not show that it does better than that.")
     if doubt:
         sentences.append(f"{doubt}. Wrong labels make a good model look worse than it is.")
     if held_out.split == "val":
@@ -116,17 +117,15 @@ def _chance_ece(result: Outcomes) -> float:
 
 
 def _worst_confusion(subject: Subject, held_out: HeldOut) -> list[str]:
-    classes = subject.classes
-    matrix = confusion_matrix(held_out.scaled.predicted, held_out.labels, len(classes))
-    totals = matrix.sum(1)
-    label, predicted = divmod(int(matrix.fill_diagonal_(0).argmax()), len(classes))
+    classes, confusions = subject.classes, held_out.confusions()
+    totals = held_out.labels.bincount(minlength=len(classes))
     sentences = []
-    if (count := int(matrix[label, predicted])) > 1:
-        sentences.append(
-            f"Its commonest mistake is to take “{classes[label]}” for “{classes[predicted]}”: "
-            f"{count:,} of {int(totals[label]):,} images."
-        )
-    if matrix.any():
+    for (label, predicted), count in confusions[:1]:
+        if count > 1:
+            sentences.append(
+                f"Its commonest mistake is to take “{classes[label]}” for “{classes[predicted]}”: "
+                f"{count:,} of {int(totals[label]):,} images."
+            )
         sentences.append("The pictures below show the mistakes that it is surest of.")
     if unseen := int((totals == 0).sum()):
         sentences.append(f"No {held_out.name} image checks {counted(unseen, 'class', 'classes')}.")
@@ -204,7 +203,7 @@ def run_table(subjects: Sequence[Subject]) -> Table:
             [
                 subject.label,
                 *scores,
-                summary["model"],
+                summary["model"].removeprefix("timm/"),
                 f"{summary['output_decay']:.3g}" if summary["output_decay"] else "off",
                 summary["depth"]["schedule"] if summary["depth"] else "constant",
                 f"{summary['selected_epoch']} of {len(subject.epochs)}" if subject.epochs else "–",

@@ -95,7 +95,7 @@ def _plane(subject: Subject, plane: dict[str, Any]) -> Chart:
     classes, flat = np.unique(labels), points.shape[1] == 1
     styles = [{**series(index), "linestyle": ""} for index in range(len(classes))]
     legend = list(zip(class_labels(subject.classes, classes.tolist(), 1.5), styles, strict=True))
-    axis = "Principal component" if plane["projected"] else "Unit"
+    axis = "Projected axis" if plane["projected"] else "Unit"
     figure, axes = canvas(f"{axis} 1", "Images" if flat else f"{axis} 2", legend)
     for label, style in zip(classes, styles, strict=True):
         own = points[labels == label]

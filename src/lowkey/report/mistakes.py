@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 from matplotlib.colors import LogNorm
-from torch import Tensor
 
 from lowkey.diagnostics.metrics import ClassScores, class_scores, confusion_matrix
 from lowkey.report.blocks import Block, Chart, Gallery, LeftOut, Table, Thumbnail
@@ -20,7 +19,7 @@ from lowkey.report.canvas import (
     margin_for,
     series,
 )
-from lowkey.report.reading import NO_HELD_OUT, Subject, scored
+from lowkey.report.reading import NO_HELD_OUT, HeldOut, Subject, scored
 
 NAMED_CLASSES = 12  # as many as a phone can show
 OVERVIEW_CELLS = 100
@@ -30,12 +29,11 @@ def mistake_blocks(subjects: Sequence[Subject]) -> Iterator[Block]:
     tables = []
     for subject, held_out in scored(subjects):
         predicted, classes = held_out.scaled.predicted, len(subject.classes)
-        matrix = confusion_matrix(predicted, held_out.labels, classes)
         scores = class_scores(predicted, held_out.labels, classes)
         weakest = scores.f1.nan_to_num(2).argsort(stable=True).tolist()
-        yield _confusion(subject, matrix)
+        yield _confusion(subject, held_out)
         if classes > NAMED_CLASSES:
-            yield _overview(subject, matrix)
+            yield _overview(subject, held_out)
         yield _class_chart(subject, scores, weakest[:NAMED_CLASSES])
         tables.append(_class_table(subject, scores, weakest))
     yield from tables
@@ -47,19 +45,18 @@ def mistake_blocks(subjects: Sequence[Subject]) -> Iterator[Block]:
         yield _gallery(subject, "suspects", "Likely wrong training labels", "No label looks wrong.")
 
 
-def _most_confused(matrix: Tensor) -> list[int]:
-    """The classes of the largest cells off the diagonal."""
-    if len(matrix) <= NAMED_CLASSES:
-        return list(range(len(matrix)))
-    errors = matrix.clone().fill_diagonal_(0)
-    cells = errors.flatten().topk(NAMED_CLASSES**2).indices.tolist()
-    involved = dict.fromkeys(index for cell in cells for index in divmod(cell, len(matrix)))
-    return list(involved)[:NAMED_CLASSES]
-
-
-def _confusion(subject: Subject, matrix: Tensor) -> Chart:
-    shown = _most_confused(matrix)
-    shares = (100 * matrix[shown][:, shown] / matrix[shown].sum(1, keepdim=True).clamp(1)).numpy()
+def _confusion(subject: Subject, held_out: HeldOut) -> Chart:
+    classes = len(subject.classes)
+    shown = list(range(classes))
+    if classes > NAMED_CLASSES:
+        confused = [index for pair, _ in held_out.confusions() for index in pair]
+        shown = list(dict.fromkeys(confused + shown))[:NAMED_CLASSES]
+    place = torch.full((classes,), len(shown))  # all other classes share one more row and column
+    place[shown] = torch.arange(len(shown))
+    counts = confusion_matrix(
+        place[held_out.scaled.predicted], place[held_out.labels], len(shown) + 1
+    )
+    shares = (100 * counts / counts.sum(1, keepdim=True).clamp(1))[:-1, :-1].numpy()
     names = class_labels(subject.classes, shown, 1.05)
     margin = margin_for(names)
     side = min(3.0, WIDTH - margin - RIGHT)
@@ -80,19 +77,19 @@ def _confusion(subject: Subject, matrix: Tensor) -> Chart:
     axes.invert_yaxis()
     axes.spines[:].set_visible(False)
     caption = "Where the images of each label went, in percent of the row."
-    if len(shown) < len(matrix):
-        caption += f" These are the {len(shown)} most confused of {len(matrix):,} classes."
+    if len(shown) < classes:
+        caption += f" These are the {len(shown)} most confused of {classes:,} classes."
     return Chart(subject.named("confusion"), subject.titled("Confusion matrix"), caption, figure)
 
 
-def _overview(subject: Subject, matrix: Tensor) -> Chart:
-    classes = len(matrix)
-    block = math.ceil(classes / OVERVIEW_CELLS)
-    cells = torch.nn.functional.avg_pool2d(
-        matrix[None].float(), block, ceil_mode=True, divisor_override=1
-    )[0].numpy()
+def _overview(subject: Subject, held_out: HeldOut) -> Chart:
+    block = math.ceil(len(subject.classes) / OVERVIEW_CELLS)
+    side = math.ceil(len(subject.classes) / block)
+    cells = confusion_matrix(
+        held_out.scaled.predicted // block, held_out.labels // block, side
+    ).numpy()
     figure, axes = canvas("Predicted class number", "Label's class number", right=0.95, height=2.5)
-    end = block * len(cells) - 0.5
+    end = block * side - 0.5
     norm = LogNorm(1, max(10, cells.max()))
     extent = (-0.5, end, end, -0.5)
     axes.imshow(cells, cmap="cividis_r", norm=norm, extent=extent, interpolation="none")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lowkey.report.blocks import Block, Chart, Finding, LeftOut, Page, Table, counted
-from lowkey.report.canvas import GREY, canvas, series
+from lowkey.report.canvas import GREY, INK, canvas, series
 
 FILE = "observation.json"
 STATISTICS = {"output_sum": "Sum of an image's outputs", "output_std": "Mean standard deviation"}
@@ -70,12 +70,13 @@ def _reading(statistic: str, trend: dict[str, float] | str) -> str:
 def _chart(
     family: str, models: Sequence[dict[str, Any]], statistic: str, trend: dict[str, float] | str
 ) -> Chart:
-    legend = [(m["name"], {**series(index), "linestyle": ""}) for index, m in enumerate(models)]
+    discs = [{**series(index), "marker": "o", "linestyle": ""} for index in range(len(models))]
+    legend = [(model["name"], disc) for model, disc in zip(models, discs, strict=True)]
     figure, axes = canvas("Accuracy (%)", STATISTICS[statistic], legend, left=0.95)
     largest = max(model["parameters"] for model in models)
-    for index, model in enumerate(models):
-        area = max(10, 300 * model["parameters"] / largest)
-        axes.scatter(100 * model["accuracy"], model[statistic], area, alpha=0.85, **series(index))
+    for model, disc in zip(models, discs, strict=True):
+        x, area = 100 * model["accuracy"], max(10, 300 * model["parameters"] / largest)
+        axes.scatter(x, model[statistic], area, color=disc["color"], alpha=0.8, edgecolors=INK)
     if not isinstance(trend, str):
         ends = np.sort([model["accuracy"] for model in models])[[0, -1]]
         axes.plot(100 * ends, trend["intercept"] + trend["slope"] * ends, "--", color=GREY)

@@ -27,9 +27,11 @@ def write_report(
     `out` is an HTML file or a folder, by default the first of `paths`. With `figures`, each figure
     is also saved in that folder, as `png`, `pdf` or `svg`.
     """
+    folders = [Path(path).expanduser() for path in paths]
+    saved = Path(figures).expanduser() if figures else None
     with house_style():
-        page = build_page([Path(path) for path in paths])
-        return write_page(page, Path(out or paths[0]), Path(figures) if figures else None, format)
+        page = build_page(folders)
+        return write_page(page, Path(out or folders[0]).expanduser(), saved, format)
 
 
 def build_page(paths: Sequence[Path]) -> Page:
@@ -67,7 +69,7 @@ def _run_sections(subjects: Sequence[Subject], hidden: int) -> dict[str, list[Bl
     if hidden:
         reason = f"Figures overlay {len(subjects)} runs at most. Name others to lowkey report."
         runs.append(LeftOut(counted(hidden, "further run"), reason))
-    return {
+    sections = {
         "Runs": runs,
         "Mistakes": list(mistake_blocks(subjects)),
         "Confidence": list(confidence_blocks(subjects)),
@@ -76,3 +78,6 @@ def _run_sections(subjects: Sequence[Subject], hidden: int) -> dict[str, list[Bl
         "Depth": list(curves.depth_blocks(subjects)),
         "Inside the network": list(internal_blocks(subjects)),
     }
+    if len(subjects) > 1:  # what overlays the runs comes first
+        sections["Mistakes"] = sections.pop("Mistakes")
+    return sections

@@ -1,5 +1,6 @@
 """Run and study folders, read into what the figures draw."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -34,6 +35,11 @@ class HeldOut:
     @property
     def name(self) -> str:
         return SPLIT_NAMES[self.split]
+
+    def confusions(self) -> list[tuple[tuple[int, int], int]]:
+        """Each mistaken (label, prediction) with its count, commonest first."""
+        pairs = zip(self.labels.tolist(), self.scaled.predicted.tolist(), strict=True)
+        return Counter(pair for pair in pairs if pair[0] != pair[1]).most_common()
 
 
 class Subject:
@@ -86,21 +92,24 @@ def read_folders(paths: Sequence[Path]) -> tuple[list[Study], list[Subject], int
     if not paths:
         raise UsageError("Name at least one run or study folder.")
     paths = list({path.resolve(): path for path in paths}.values())
-    studies, runs = [], []
+    studies: list[Study] = []
+    runs: dict[Path, str] = {}
     for path, label in zip(paths, _distinct_names(paths), strict=True):
         if not path.is_dir():
             raise UsageError(f"{path} is not a folder. Name the folder of a run or a study.")
         if not (path / "study.json").exists():
-            runs.append((path, label))
+            runs[path] = label
             continue
         if not (path / "results.json").exists():
             raise UsageError(f"{path} has not finished. To finish it: {resume_command(path)}")
         studies.append(Study(label, Run(path).read("results.json", read_json)))
         prefix = f"{label}: " if len(paths) > 1 else ""
         arms = [arm for arm in studies[-1].results["arms"] if arm["runs"]]
-        runs += [(path / arm["runs"][0], prefix + arm_label(arm)) for arm in arms]
+        for arm in arms:  # groups may share a baseline's runs
+            runs.setdefault(path / arm["runs"][0], prefix + arm_label(arm))
     subjects = [
-        Subject(*run, index, len(runs) == 1) for index, run in enumerate(runs[:MAX_OVERLAID])
+        Subject(*run, index, len(runs) == 1)
+        for index, run in enumerate([*runs.items()][:MAX_OVERLAID])
     ]
     return studies, subjects, len(runs) - len(subjects)
 

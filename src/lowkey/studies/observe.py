@@ -91,7 +91,7 @@ def observe(
 
 def reproduce_figure1(
     data: object,
-    folder: Path,
+    out: Path | None,
     *,
     models: Sequence[str] = (),
     device: str = "auto",
@@ -99,7 +99,7 @@ def reproduce_figure1(
 ) -> Path:
     """Figures 1 and 10, as a page. It says so if the models or the images are not the paper's."""
     models = models or PAPER_MODELS
-    observe(models, data, folder, device=device, per_class=per_class, as_figure1=True)
+    folder = observe(models, data, out, device=device, per_class=per_class, as_figure1=True)
     return write_report([folder])
 
 
