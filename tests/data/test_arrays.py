@@ -57,6 +57,7 @@ def test_one_hot_labels(load):
         ((IMAGES, np.ones((6, 3))), "one label"),
         ((IMAGES.reshape(6, -1), LABELS), "shape"),
         ((IMAGES / 127.5 - 1, LABELS), "normalised"),
+        ((IMAGES.astype(np.uint16), LABELS), "convert them to uint8"),
         ((IMAGES[:0], LABELS[:0]), "no labelled images"),
         (TensorDataset(TENSOR / 127.5 - 1, torch.tensor(LABELS)), "normalised"),
         (TensorDataset(TENSOR), r"\(image, label\)"),

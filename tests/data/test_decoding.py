@@ -44,10 +44,13 @@ def png_header(width, height):
 @pytest.mark.parametrize(
     "name", ["a.JPG", "a.jpeg", "a.Png", "a.webp", "a.BMP", "a.tif", "a.TIFF", "a.gif", "a.HEIC"]
 )
-def test_every_format_is_found_and_shows_the_same_picture(tmp_path, name):
+def test_every_format_is_found_and_read_unless_truncated(tmp_path, name):
     Image.fromarray(QUADRANTS).save(tmp_path / name)
     (path,) = image_files([tmp_path])
     assert np.abs(corners(to_pixels(path, VIEW)) - COLOURS).max() <= 6
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 9 // 10])
+    with pytest.raises(UnreadableImageError):
+        to_pixels(path, VIEW)
 
 
 # What a camera stores for each EXIF orientation, from the standard's table.

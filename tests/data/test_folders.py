@@ -95,6 +95,7 @@ def test_numbers_sort_by_value(write_images):
         (["test/a/1.png", "test/b/1.png"], "no training split"),
         (["train/a/1.png", "train/b/1.png", "test/c/1.png"], "test split has classes.*'c'"),
         (["train/a/1.png", "val/a/1.png", "valid/a/1.png"], "'val' and 'valid'"),
+        (["train/day/1.png", "bus/day/1.png"], "a split, or a class like 'bus'"),
         (["photos.zip"], "Unpack 'photos.zip'"),
     ],
 )

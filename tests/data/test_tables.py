@@ -96,6 +96,9 @@ def test_a_table_for_each_split(table, labels_of):
     table("path,label\nimg/a.png,x", "train.csv")
     root = table("path,label\nimg/c.png,x", "Validation.csv").parent
     assert labels_of(root) == {"train": {"img/a.png": "x"}, "val": {"img/c.png": "x"}}
+    table("path,label\nmoved/c.png,x", "test.csv")
+    with pytest.raises(UsageError, match=r"test\.csv: cannot find"):
+        labels_of(root)
 
 
 def test_a_competition_download(write_images, labels_of):
@@ -116,7 +119,7 @@ def test_a_table_inside_each_split_folder(write_images, labels_of):
 def test_a_table_beside_class_folders(write_images, labels_of):
     root = write_images("a/1.png", "b/1.png")
     expected = {"train": {"a/1.png": "a", "b/1.png": "b"}}
-    (root / "notes.csv").write_text("day,weather\nMonday,fine\n")
+    (root / "notes.csv").write_text("day,weather\nMonday,fine, but cold\n")
     assert labels_of(root) == expected
     (root / "list.csv").write_text("path,label\n./a/1.png,a\nb/1.png,b\n")
     assert list(labels_of(root)["train"].values()) == ["a", "b"]

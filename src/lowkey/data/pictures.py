@@ -25,6 +25,7 @@ BACKGROUND = "white"
 
 # Named, because Pillow would otherwise hand a disguised PostScript file to an interpreter.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")
+_OVERSHOOT = 0.2  # what a bicubic resize leaves beyond black and white
 _GREY_MODES = ("1", "L", "LA", "I", "F")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -113,7 +114,7 @@ def to_uint8(values: NDArray[Any]) -> Pixels:
     is_16_bit = values.dtype.kind == "u" and values.itemsize == 2
     white = 65535 if is_16_bit else 1 if values.dtype.kind in "bf" else 255
     low, high = float(values.min()), float(values.max())
-    if not -0.01 <= low <= high <= white + 0.01:
+    if not -_OVERSHOOT <= low <= high <= white + _OVERSHOOT:
         raise UnreadableImageError(
             f"its {values.dtype} values run from {low:.3g} to {high:.3g}, outside 0 to {white}; "
             "pass images that have not been normalised"

@@ -1,28 +1,31 @@
-"""Working out how a file or a folder holds its images, and reading class folders."""
+"""Working out how a file or a folder holds its images."""
 
 from pathlib import Path
 
 from lowkey.console import note
 from lowkey.data.listing import (
-    SPLIT_WORDS,
     UNLABELLED,
     UNSPLIT,
     Listing,
     Listings,
-    list_files,
     note_ignored,
     some,
-    split_by_column,
     split_named,
 )
 from lowkey.data.readers.columns import Columns
+from lowkey.data.readers.folders import (
+    TABLES,
+    holds_data,
+    is_wrapper,
+    read_class_folders,
+    split_folders,
+)
 from lowkey.data.readers.npz import read_npz
-from lowkey.data.readers.official import OFFICIAL_ENDINGS, WORDNET_ID, read_official
+from lowkey.data.readers.official import WORDNET_ID, read_official
 from lowkey.data.readers.table import NotATableError, read_table
 from lowkey.data.walking import children, is_image_name, walk
 from lowkey.errors import UsageError
 
-_TABLES = (".csv", ".tsv")
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 _MAX_DEPTH = 8  # of enclosing folders; more means links in a circle
 
@@ -33,7 +36,7 @@ def read_path(path: Path, columns: Columns) -> Listings:
     listings = _read_folder(path, columns, 0)
     if not listings:
         folders, files = children(path)
-        if several := [name for name in folders if _holds_data(path / name)]:
+        if several := [name for name in folders if holds_data(path / name)]:
             raise UsageError(f"There are no class folders in {path}. Try one of {some(several)}.")
         archives = [name for name in files if name.lower().endswith(_ARCHIVES)]
         hint = f"Unpack {some(archives)} first." if archives else "Give each class its own folder."
@@ -56,7 +59,7 @@ def _read_file(path: Path, columns: Columns) -> Listings:
         return _read_parquet([path], columns)
     if suffix == ".npz":
         return read_npz(path, columns)
-    if suffix in (*_TABLES, ".txt"):
+    if suffix in (*TABLES, ".txt"):
         return read_table(path, columns)
     if suffix in _ARCHIVES:
         raise UsageError(f"{path} is an archive. Unpack it first, and pass the folder.")
@@ -75,12 +78,13 @@ def _read_folder(folder: Path, columns: Columns, depth: int) -> Listings:
     folders, files = children(folder)
     if official := read_official(folder, files):
         return official
-    folders = [name for name in folders if _holds_data(folder / name)]
-    tables, complaints = _read_tables(folder, folders, files, columns)
+    folders = [name for name in folders if holds_data(folder / name)]
+    tables, complaints = _read_tables(folder, files, columns)
     if tables and (columns != Columns() or any(split_named(path.stem) for path in tables)):
         return _merge_tables(tables)
 
-    listings = _read_subfolders(folder, folders, files, columns, depth, quietly=bool(tables))
+    loose = list(filter(is_image_name, files))
+    listings = _read_subfolders(folder, folders, loose, columns, depth, has_table=bool(tables))
     if not any(len(listing.classes) > 1 for listing in listings.values()):
         if complaints and not tables:
             raise complaints[0]
@@ -96,7 +100,7 @@ def _read_folder(folder: Path, columns: Columns, depth: int) -> Listings:
 
 
 def _read_tables(
-    folder: Path, folders: list[str], files: list[str], columns: Columns
+    folder: Path, files: list[str], columns: Columns
 ) -> tuple[dict[Path, Listings], list[NotATableError]]:
     """What the Parquet, CSV or NPZ files in `folder` hold, and why other tables are of no use."""
 
@@ -111,12 +115,10 @@ def _read_tables(
             note_ignored("files that name no split", [p.name for p in by_split.pop(None, [])])
         return {paths[0]: _read_parquet(paths, columns) for paths in by_split.values()}, []
     # Beside images, arrays are a by-product, such as features.
-    if ending(".npz") and not any(
-        is_image_name(f) for name in folders for f in walk(folder / name)
-    ):
+    if ending(".npz") and not any("/" in f and is_image_name(f) for f in walk(folder)):
         return {path: read_npz(path, columns) for path in ending(".npz")}, []
     tables, complaints = {}, []
-    for path in ending(*_TABLES):
+    for path in ending(*TABLES):
         if "submission" in path.name.lower():  # Kaggle's template, with made-up labels
             continue
         try:
@@ -129,7 +131,7 @@ def _read_tables(
             else:
                 complaints.append(NotATableError(f"{path} has no labels."))
     if tables:
-        unused = [p.name for p in ending(*_TABLES) if p not in tables]
+        unused = [p.name for p in ending(*TABLES) if p not in tables]
         note_ignored("tables that label no image found here", unused)
     return tables, complaints
 
@@ -149,39 +151,35 @@ def _merge_tables(tables: dict[Path, Listings]) -> Listings:
 
 
 def _read_subfolders(
-    folder: Path, folders: list[str], files: list[str], columns: Columns, depth: int, quietly: bool
+    folder: Path,
+    folders: list[str],
+    loose: list[str],
+    columns: Columns,
+    depth: int,
+    has_table: bool,
 ) -> Listings:
-    """Splits, one enclosing folder, or classes. `quietly`, as a table may account for the rest."""
-    loose = list(filter(is_image_name, files))
-    if splits := _split_folders(folder, folders):
-        unused = [name for name in folders if name not in splits.values()] + loose
-        listings: Listings = {}
-        for split, name in splits.items():
-            found = _read_folder(folder / name, columns, depth + 1)
-            _merge(
-                listings, {s: part.under(name) for s, part in found.items()}, split, folder / name
+    """Splits, one enclosing folder, or classes. A table may account for what those leave out."""
+    parts = split_folders(folder, folders)
+    if not parts and len(folders) == 1 and is_wrapper(folder / folders[0]):
+        parts = {UNSPLIT: folders[0]}
+    if not parts:
+        if len(folders) > 1 and columns != Columns():
+            raise UsageError(f"{folder} has class folders, and no table with the columns you name.")
+        return read_class_folders(folder, folders, loose, quietly=has_table)
+    others = [name for name in folders if name not in parts.values()]
+    if not has_table:
+        if len(parts) == 1 and others:
+            (name,) = parts.values()
+            raise UsageError(
+                f"Is {folder / name} a split, or a class like {some(others)}? If a split, pass it, "
+                "or call the other splits train, val and test. If a class, rename it."
             )
-        note_ignored("what lies outside the splits", [] if quietly else unused)
-        return listings
-    if len(folders) == 1 and _is_wrapper(folder / folders[0]):
-        inner = _read_folder(folder / folders[0], columns, depth + 1)
-        note_ignored(f"images outside {folders[0]}", [] if quietly else loose)
-        return {split: listing.under(folders[0]) for split, listing in inner.items()}
-
-    found_files = [f"{name}/{file}" for name in folders for file in walk(folder / name)]
-    images = list(filter(is_image_name, found_files))
-    if not images and not loose:
-        return {}
-    others = [name for name in found_files if not is_image_name(name)]
-    note_ignored("files that are not images", [] if quietly else others)
-    labels = [name.partition("/")[0] for name in images]
-    listing = list_files(folder, images + loose, labels + [None] * len(loose))
-    if len(folders) > 1 and columns != Columns():
-        raise UsageError(f"{folder} has class folders, and no table with the columns you name.")
-    inner_names = [name.split("/")[1].lower() for name in images]
-    if images and all(name in SPLIT_WORDS for name in inner_names):  # cat/train/, cat/test/
-        return split_by_column(listing, inner_names + ["train"] * len(loose), str(folder))
-    return {UNSPLIT: listing}
+        note_ignored(f"what lies beside {some(list(parts.values()))}", others + loose)
+    listings: Listings = {}
+    for split, name in parts.items():
+        found = _read_folder(folder / name, columns, depth + 1)
+        _merge(listings, {s: part.under(name) for s, part in found.items()}, split, folder / name)
+    return listings
 
 
 def _merge(listings: Listings, found: Listings, split: str, origin: Path) -> None:
@@ -191,41 +189,6 @@ def _merge(listings: Listings, found: Listings, split: str, origin: Path) -> Non
         if name in listings:
             raise UsageError(f"{origin} gives a second {name} split. Merge them, or remove one.")
         listings[name] = listing
-
-
-def _split_folders(folder: Path, folders: list[str]) -> dict[str, str]:
-    """The folder of each split. Names alone cannot tell: `train` is also a vehicle."""
-    named = {name: split for name in folders if (split := split_named(name))}
-    nested = [name for name in named if _is_wrapper(folder / name)]
-    is_split = (
-        any(name.lower() in SPLIT_WORDS for name in nested)
-        or len({named[name] for name in nested}) > 1
-        or (len(named) == len(folders) and len(set(named.values())) > 1)
-    )
-    splits: dict[str, str] = {}
-    for name, split in named.items() if is_split else ():
-        if split in splits:
-            raise UsageError(
-                f"{folder} has two folders for the {split} split, {splits[split]!r} and {name!r}. "
-                "Merge them, or move one away."
-            )
-        splits[split] = name
-    return splits
-
-
-def _is_wrapper(folder: Path) -> bool:
-    """Whether `folder` holds classes or tables, and is not itself a class of images."""
-    folders, files = children(folder)
-    if not any(map(is_image_name, files)):
-        return True
-    has_table = any(name.lower() in ("metadata.csv", "labels.csv") for name in files)
-    return has_table or sum(_holds_data(folder / name) for name in folders) > 1
-
-
-def _holds_data(folder: Path) -> bool:
-    # Training inside the data's folder makes `runs` there, and its tables are not data.
-    endings = () if folder.name == "runs" else (*_TABLES, ".parquet", ".npz", *OFFICIAL_ENDINGS)
-    return any(is_image_name(name) or f"/{name}".lower().endswith(endings) for name in walk(folder))
 
 
 def _has_labels(listing: Listing | None) -> bool:

@@ -153,22 +153,19 @@ def _is_plain_image_folder(data: Any) -> bool:
     module = sys.modules.get("torchvision.datasets.folder")
     if module is None or type(data) is not module.ImageFolder:
         return False
-    return (data.transform, data.target_transform, data.loader) == (
-        None,
-        None,
-        module.default_loader,
-    )
+    is_untransformed = data.transform is None and data.target_transform is None
+    return is_untransformed and data.loader is module.default_loader
 
 
 def _as_uint8(images: NDArray[Any]) -> Pixels:
-    """One scale for the whole set: floats that pass 1 anywhere run to 255 everywhere."""
+    """One scale for the whole set: floats that go far past 1 anywhere run to 255 everywhere."""
     if images.dtype == np.uint8:
         return images
-    divisor = (
-        255 if images.dtype.kind == "f" and images.min() >= 0 and 16 < images.max() <= 255 else 1
-    )
+    if images.dtype == np.uint16 and images.max() <= 255:
+        raise UnreadableImageError("as 16-bit images they are black; convert them to uint8")
+    runs_to_255 = images.dtype.kind == "f" and images.min() >= 0 and 16 < images.max() <= 255
     chunks = np.array_split(images, min(len(images), 1 + images.nbytes // _CHUNK_BYTES))
-    return np.concatenate([to_uint8(chunk / divisor if divisor > 1 else chunk) for chunk in chunks])
+    return np.concatenate([to_uint8(chunk / 255 if runs_to_255 else chunk) for chunk in chunks])
 
 
 def _label_values(labels: Any, count: int, name: str) -> list[Any]:

@@ -110,7 +110,7 @@ def _header_and_rows(path: Path, columns: Columns) -> tuple[list[str], list[list
     titles = [*header, *[""] * (width - len(header))]
     titles = [title or f"column {number}" for number, title in enumerate(titles, 1)]
     if header and (long := next((row for row in body if any(row[len(header) :])), None)):
-        raise UsageError(
+        raise (NotATableError if first_image is None else UsageError)(
             f"{path}: the row {delimiter.join(long)!r} has more cells than the header. "
             f"Put quotation marks around a value that holds {delimiter!r}."
         )
@@ -183,7 +183,7 @@ def _prefix_and_suffix(table: Path, cells: list[str]) -> tuple[str, str]:
             )
         if found:
             return found[0], suffix
-    raise NotATableError(
+    raise (UsageError if split_named(table.stem) else NotATableError)(  # never drop a split
         f"{table}: cannot find its images, such as {some(probes[:1])}. "
         f"Paths should be absolute, or start from {folder}."
     )
