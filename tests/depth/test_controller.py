@@ -127,6 +127,8 @@ def test_scaled_weights_never_load_as_another_function(network):
     attached.load_state_dict(model.state_dict())
     plain.load_state_dict(depth.plain_state_dict())
     assert torch.equal(attached(x), expected) and torch.equal(plain(x), expected)
+    attached.load_state_dict({"1.branch.0.bias": model[1].branch[0].bias}, strict=False)
+    assert torch.equal(attached(x), expected)
     attached.load_state_dict(plain.state_dict())
     assert torch.equal(attached(x), expected) and torch.equal(model(x), expected)
 

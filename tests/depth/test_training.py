@@ -1,4 +1,5 @@
 import copy
+import warnings
 from functools import partial
 
 import pytest
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lowkey.depth import Residual, StochasticDepth, remove_stochastic_depth
+from lowkey.depth import Residual, StochasticDepth, register_adapter, remove_stochastic_depth
 
 close = torch.testing.assert_close
 pytestmark = pytest.mark.filterwarnings("error")
@@ -96,6 +97,18 @@ def test_two_optimizers_on_one_block(network):
             assert set(unchanged) == {not alive}
 
 
+def test_an_update_that_was_skipped_leaves_no_trace():
+    block = Residual(nn.Linear(8, 8))
+    depth = StochasticDepth(block, lambda position, progress: progress)
+    optimizer, before = SGD(block.parameters()), block.branch.weight.clone()
+    for progress in (0, 1):  # as when a gradient scaler meets an overflow in the first batch
+        depth.step(progress)
+        optimizer.zero_grad(set_to_none=False)
+        block(torch.ones(1, 8, requires_grad=True)).sum().backward()
+    optimizer.step()
+    assert torch.equal(before, block.branch.weight)
+
+
 def test_real_gradients_are_never_discarded():
     shared = nn.Linear(8, 8)
     model = nn.Sequential(shared, Residual(shared), Residual(nn.Linear(8, 8)))
@@ -179,6 +192,45 @@ def test_autocast(network, mode, device):
         loss.backward()
         close(loss, loss_of(model), rtol=0.05, atol=0)
     assert all(p.grad.isfinite().all() for p in model.parameters())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_block_that_checkpoints_its_inside_is_stopped(reentrant):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.last, self.saves_memory = nn.Linear(8, 8), False
+
+        def forward(self, x):
+            inner = partial(checkpoint, self.last, use_reentrant=reentrant)
+            return x + (inner if self.saves_memory else self.last)(x)
+
+    register_adapter(Block, ends="last")
+    original, x = Block(), torch.ones(1, 8, requires_grad=True)
+    StochasticDepth(original, "fixed:0.01", seed=0).step(0)
+    block = copy.deepcopy(original)
+    checkpoint(block, x, use_reentrant=reentrant).sum().backward()
+    block.saves_memory = True
+    with pytest.raises(RuntimeError, match="Checkpoint the whole block"):
+        block(x).sum().backward()
+    remove_stochastic_depth(block)
+    block(x).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "trace", [torch.jit.trace, lambda model, x: torch.fx.symbolic_trace(model)]
+)
+def test_a_draw_is_never_traced_for_good(network, trace):
+    model = network()
+    StochasticDepth(model).step(0)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(RuntimeError, match="one draw"):
+        trace(model, torch.ones(2, 8))
+
+
+def test_training_in_eval_mode_is_reported(network):
+    model = network().eval()
+    with pytest.warns(RuntimeWarning, match=r"model\.train"):
+        train(model, StochasticDepth(model), SGD(model.parameters()), range(1), 2)
 
 
 def test_training_before_any_step_is_an_error(network):

@@ -22,6 +22,7 @@ class Adapter:
     ends: tuple[str, ...]
     shortcut: str | None = None
     activation: str | None = None
+    is_users: bool = False  # so its forward pass may do anything, such as checkpointing
 
 
 def _adapter(*ends: str, shortcut: str | None = None, activation: str | None = None) -> Adapter:
@@ -113,7 +114,8 @@ def register_adapter(
 ) -> None:
     """Teach `StochasticDepth` a block that computes `activation(shortcut(x) + branch(x))`.
 
-    The block takes `x` first and returns one tensor. Its parts are given by attribute name.
+    The block takes `x` as its first argument, with the samples along the first dimension, and
+    returns one tensor. Its parts are given by attribute name.
 
     Args:
         ends: The layer whose output is added to the shortcut, leaving dropout aside. It must be
@@ -126,7 +128,8 @@ def register_adapter(
         raise ValueError(f"register_adapter takes a module's class, not {block_class!r}.")
     if not ends:
         raise ValueError("ends= must name the last layer of the block's branch.")
-    adapter = Adapter((ends,) if isinstance(ends, str) else tuple(ends), shortcut, activation)
+    names = (ends,) if isinstance(ends, str) else tuple(ends)
+    adapter = Adapter(names, shortcut, activation, is_users=True)
     _REGISTERED[block_class] = lambda block: adapter if when(block) else None
 
 

@@ -50,6 +50,11 @@ def attach(block: nn.Module, gate: Gate) -> None:
     if not gate.scales_training:
         # A real buffer, so that checkpoints and EMA copies carry it, and a plain model refuses it.
         block.register_buffer(SURVIVAL, scalar(1.0, like=next(block.parameters(), torch.empty(0))))
+    if gate.adapter.is_users:
+        for path in last_layers(block, gate.adapter):
+            gate.hooks.append(
+                block.get_submodule(path).register_forward_pre_hook(gate.guard.check_layer)
+            )
     block.__class__ = _gated_class(gate.plain_class)
     updates.watch(block, gate)
 
@@ -82,6 +87,8 @@ def remove_stochastic_depth(model: nn.Module) -> None:
                 for path in last_layers(block, gate.adapter):
                     _keep_scale(block.get_submodule(path), survival)
             delattr(block, SURVIVAL)
+        for hook in gate.hooks:
+            hook.remove()
         block.__class__ = gate.plain_class
         del vars(block)[GATE]
         updates.forget(block)
@@ -163,7 +170,8 @@ def _gated_class(plain_class: Any) -> type[nn.Module]:
 
     def load(self: Any, state: dict[str, Any], prefix: str, *args: Any) -> None:
         # A plain model's weights mean unscaled branches.
-        if not self.lowkey_gate.scales_training and any(key.startswith(prefix) for key in state):
+        is_whole = all(prefix + name in state for name, _ in self.named_parameters())
+        if is_whole and not self.lowkey_gate.scales_training:
             state.setdefault(prefix + SURVIVAL, torch.ones(()))
         plain_class._load_from_state_dict(self, state, prefix, *args)
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lowkey.depth import attachment, distributed
+from lowkey.depth.checkpointing import node_count
 from lowkey.depth.compiling import compile_blocks
 from lowkey.depth.discovery import ADVICE, survey
 from lowkey.depth.gate import SURVIVAL, Gate
@@ -72,6 +73,7 @@ class StochasticDepth:
         found = survey(model)
         gates = attachment.make_gates(model, found, per_sample=mode == "sample")
         self._blocks = {name: (found.blocks[name][0], gate) for name, gate in gates.items()}
+        self._defined = list(gates)
         self.scaling = self._choose_scaling(scaling)
         if found.unknown:
             warnings.warn(
@@ -145,14 +147,13 @@ class StochasticDepth:
     def state_dict(self) -> dict[str, Any]:
         """With the model's and the optimizer's, all that resuming needs."""
         self._follow_forward_order()
-        order = list(attachment.gated_blocks(self.model))
         return {
             "seed": self.seed,
             "steps": self.steps,
             "progress": self.progress,
             "scaling": self.scaling,
             "mode": self.mode,
-            "order": [order.index(name) for name in self._blocks] if order else [],
+            "order": [self._defined.index(name) for name in self._blocks],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -160,8 +161,8 @@ class StochasticDepth:
         saved = len(state["order"]), state["scaling"], state["mode"]
         if saved != (own := (len(self._blocks), self.scaling, self.mode)):
             raise ValueError(f"The state is for (blocks, scaling, mode) = {saved}, not {own}.")
-        blocks = list(attachment.gated_blocks(self.model).items())
-        self._blocks = dict(blocks[index] for index in state["order"])
+        names = [self._defined[index] for index in state["order"]]
+        self._blocks = {name: self._blocks[name] for name in names}
         self.seed, self.steps, self.progress = state["seed"], state["steps"], state["progress"]
         if self.steps:
             self._seed_agreed = True
@@ -212,7 +213,7 @@ class StochasticDepth:
         rates = self._rates(progress)
         self.steps, self.progress = steps, progress
         uniform = random.Random(f"depth {self.seed} {steps}").random
-        drawn_at = torch._C._autograd._get_sequence_nr()
+        drawn_at = node_count()
         for (block, gate), rate in zip(self._blocks.values(), rates, strict=True):
             gate.draw(rate, (uniform(), uniform()), drawn_at)
             if not gate.scales_training:

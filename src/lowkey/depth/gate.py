@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lowkey.depth import distributed
 from lowkey.depth.adapters import Adapter
+from lowkey.depth.checkpointing import RecomputeGuard
 from lowkey.depth.residual import Residual, out_of_place
 from lowkey.depth.samples import Computed, Window, draw_window
 from lowkey.depth.scaling import Scale, Swap, Weight, foldable_weights, scalar, scale_swaps, swapped
@@ -29,18 +31,25 @@ _evaluation_lock = threading.RLock()  # a served model must not see another thre
 class Usage:
     """Whether a branch has earned a gradient since the optimizer last stepped."""
 
-    idle: bool = False
+    ran: bool = True  # in the latest pass
+    idle: bool = False  # in all passes since the last update
     updated: bool = True
     evaluated: bool = False  # a block in eval mode may be training too, outside the gate's sight
     updates: int = 0  # on the current draw
 
     def note_pass(self, ran: bool) -> None:
-        self.idle = not ran and (self.idle or self.updated)
+        self.ran, self.idle = ran, not ran and (self.idle or self.updated)
         self.updated = self.evaluated = False
 
     def note_update(self) -> None:
         self.updates += not self.updated
         self.updated = True
+
+    def is_dead(self, parameters: list[nn.Parameter]) -> bool:
+        if self.ran or self.evaluated:
+            return False
+        # What an earlier batch left may have been zeroed since, as after a skipped update.
+        return self.idle or not any(p.grad is not None and p.grad.any() for p in parameters)
 
 
 @dataclass(eq=False)
@@ -54,12 +63,13 @@ class Gate:
     tied: frozenset[str]  # parameters that other parts of the model use as well
     scales_training: bool = True
     compiled: Callable[..., Tensor] | None = None
+    hooks: list[RemovableHandle] = field(default_factory=list)
 
     # The draw.
     rate: float = 0.0
     alive: bool = True
     luck: tuple[float, float] | None = None  # uniform numbers: for survival, and for which samples
-    drawn_at: int = 0  # autograd's count of nodes
+    guard: RecomputeGuard = field(default_factory=RecomputeGuard)
 
     # What has happened since.
     passes: int = 0
@@ -70,10 +80,10 @@ class Gate:
     usage: Usage = field(default_factory=Usage)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "compiled": None, "drawn_at": 0, "usage": Usage()}
+        return {**vars(self), "compiled": None, "usage": Usage()}
 
     def draw(self, rate: float, luck: tuple[float, float], drawn_at: int) -> None:
-        self.rate, self.luck, self.drawn_at = rate, luck, drawn_at
+        self.rate, self.luck, self.guard.drawn_at = rate, luck, drawn_at
         self.alive = rate < 1 if self.per_sample else luck[0] >= rate
         self.share_run = 1 - rate if self.per_sample else float(self.alive)
         self.passes = self.passes_without_gradients = self.usage.updates = 0
@@ -95,7 +105,8 @@ class Gate:
     def weights_to_fold(self, block: nn.Module) -> list[Weight] | None:
         return foldable_weights(block, self.adapter, self.tied)
 
-    def forward(self, block: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, block: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        recomputing = self.guard.enter(block)
         self.first_call = self.first_call or next(_calls)
         if not block.training or (self.luck is None and not torch.is_grad_enabled()):
             self.usage.evaluated = True
@@ -105,7 +116,10 @@ class Gate:
                 return self._run(block, block.get_buffer(SURVIVAL), [], x, args, kwargs)
         if self.luck is None:
             raise RuntimeError(f"Stochastic depth has drawn no blocks yet. {STEP_ADVICE}")
-        self._check_draw(block)
+        if recomputing:
+            self.passes_without_gradients = 0
+        else:
+            self._check_pass(x)
 
         window = None
         runs = self.alive
@@ -122,17 +136,12 @@ class Gate:
             return self._run(block, scale, [], x, args, kwargs)
         return self._run_window(block, scale, window, x, args, kwargs)
 
-    def _check_draw(self, block: nn.Module) -> None:
-        node = torch._C._current_autograd_node()
-        if node is not None:  # a checkpoint is being recomputed
-            self.passes_without_gradients = 0
-            # Each of DataParallel's threads counts its nodes from 0.
-            if node._sequence_nr() < self.drawn_at and not hasattr(block, "_is_replica"):
-                raise RuntimeError(
-                    "depth.step() was called between a forward pass and its backward pass, so "
-                    "activation checkpointing would recompute other blocks. Call it after backward."
-                )
-            return
+    def _check_pass(self, x: object) -> None:
+        if not isinstance(x, Tensor) or torch.jit.is_tracing() or torch.compiler.is_exporting():
+            raise RuntimeError(
+                "Tracing a model in training mode would fix one draw of its blocks for good. "
+                "Call model.eval() or depth.remove() first."
+            )
         self.passes += 1
         self.passes_without_gradients += not torch.is_grad_enabled()
         if (

@@ -5,6 +5,7 @@ and DDP leave zeros, on which weight decay and momentum would act. So one hook, 
 before any optimizer's step, clears them. It is there only while some model has gates.
 """
 
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -68,10 +69,19 @@ def _then_prepare(closure: Callable[[], Any], optimizer: Optimizer) -> Callable[
 
 
 def _prepare(optimizer: Optimizer, is_update: bool = True) -> None:
-    for gate, parameters in _branches_of(optimizer):
+    branches = _branches_of(optimizer)
+    if branches and all(
+        gate.usage.evaluated and gate.luck and not gate.passes for gate, _ in branches
+    ):
+        warnings.warn(
+            "Stochastic depth has no effect on blocks in eval mode. Call model.train().",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    for gate, parameters in branches:
         if is_update:
             gate.usage.note_update()
-        if gate.usage.idle and not gate.usage.evaluated:
+        if gate.usage.is_dead(parameters):
             for parameter in parameters:
                 parameter.grad = None
     if isinstance(optimizer, torch.optim.SGD):

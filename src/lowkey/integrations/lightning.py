@@ -5,6 +5,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lowkey.depth import Schedule, StochasticDepth
+from lowkey.depth.attachment import gated_blocks
 
 
 class StochasticDepthCallback(Callback):
@@ -28,6 +29,11 @@ class StochasticDepthCallback(Callback):
         self.depth = StochasticDepth(pl_module, self.schedule, **self.options)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not gated_blocks(pl_module):
+            raise RuntimeError(
+                "configure_model() has replaced the model that stochastic depth was attached to. "
+                "Make it do nothing once the model exists."
+            )
         # The same callback may serve a new trainer, or one whose limit has been raised.
         state = self.depth.state_dict()
         self.depth.load_state_dict(
