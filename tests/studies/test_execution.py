@@ -121,6 +121,7 @@ def test_an_arm_that_only_its_model_refuses_is_no_failure(compare, trained):
     output, results = compare("--seeds", 1, *TWO_ARMS)
     assert "Left out decay, seed 0: it has no blocks" in results["notes"]
     assert "no result" in output
+    compare("--seeds", 1, "--arm", "alone: output-decay=1", status=1)
 
 
 def test_an_interruption_names_the_study_to_resume(compare, trained, tmp_path):

@@ -1,13 +1,20 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from lowkey.errors import UsageError
+from lowkey.models.network import ModelSpec
+from lowkey.models.registry import build_model
 from lowkey.runs.folder import Run
 from lowkey.studies import catalogue, estimates, workers
 from lowkey.studies.datasets import locate
 from lowkey.studies.papers import plan_reproduction, select_rows
 from lowkey.studies.reduction import Reduction
+from lowkey.training.config import Config
+from lowkey.training.learner import Learner
+from lowkey.training.settings import apply_settings
+from lowkey.training.world import ALONE
 
 RUNS = {
     **{"table1": 88, "table2": 40, "table3": 48, "table4": 64, "table5": 32, "growing": 54},
@@ -15,8 +22,9 @@ RUNS = {
 }
 
 
-def planned(name, *only, reduce="1"):
-    return plan_reproduction(name, select_rows(name, only), None, reduction=Reduction.parse(reduce))
+def planned(name, *only, reduce="1", changes=None):
+    options = {"reduction": Reduction.parse(reduce), "seeds": None, "changes": changes or {}}
+    return plan_reproduction(name, select_rows(name, only), None, **options)
 
 
 def test_the_list_has_every_experiment(lowkey):
@@ -78,6 +86,12 @@ def test_selecting_an_arm_keeps_its_baseline():
     ]
     with pytest.raises(UsageError, match="Did you mean 'svhn'"):
         planned("table2", "shvn")
+
+
+def test_a_changed_setting_is_named_and_leaves_the_baseline_plain():
+    study = planned("figure6", changes={"loss.output_decay": 0.1})
+    assert [arm.candidates[0]["loss.output_decay"] for arm in study.arms] == ["off", 0.1]
+    assert study.departures == ["loss.output_decay=0.1 in place of 1.0"]
 
 
 def test_a_reduced_scale_only_ever_shrinks_and_says_how():
@@ -153,6 +167,29 @@ def test_an_unpublished_number_shows_the_stated_ordering(lowkey, data, tmp_path,
 def test_figure1_refuses_what_only_training_takes(lowkey):
     assert "trains nothing" in lowkey("reproduce", "figure1", "--seeds", 2, status=2).stderr
     assert "cannot download imagenet" in lowkey("reproduce", "figure1", status=2).stderr
+
+
+@pytest.mark.slow
+def test_every_network_and_loss_of_the_recipes_takes_a_step():
+    cases = {}
+    for name in RUNS:
+        shapes = {row.name: row.data for row in select_rows(name)}
+        for arm in planned(name).arms:
+            config, data = apply_settings(Config(), arm.candidates[0]), shapes[arm.group]
+            for part in (config.model, config.loss, config.depth):
+                cases.setdefault(part, (config, data))
+    assert len({config.model.name for config, _ in cases.values()}) == 14
+
+    torch.manual_seed(0)
+    for config, data in dict.fromkeys(cases.values()):
+        size = data.side, data.side
+        units = config.model.feature_units
+        model = build_model(ModelSpec(config.model.name, data.classes, data.channels, size, units))
+        learner = Learner(model, config, 1, torch.device("cpu"), ALONE)
+        before = model.get_classifier().weight.detach().clone()
+        _, loss = learner.step(torch.randn(2, data.channels, *size), torch.tensor([0, 1]), None)
+        assert loss.isfinite(), config
+        assert not torch.equal(before, model.get_classifier().weight), config
 
 
 @pytest.mark.slow

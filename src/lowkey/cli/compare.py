@@ -64,9 +64,8 @@ def compare(
 
     worker, shared = Worker(), to_settings(flags)
     given = (read_recipe(recipe) if recipe else {}) | shared
-    columns = (given.get(f"data.{key}", "") for key in ("path_column", "label_column"))
     study = plan_comparison(
-        worker.open(given.get("data.source") or None if data is None else data, *columns),
+        worker.open(data, given),
         recipe,
         shared,
         seeds=seeds,

@@ -71,13 +71,16 @@ def reproduce(
     rows, worker = select_rows(name, row or ()), Worker()
     needed = {each.data.name: each.data for each in rows}
     places = locate(list(needed), data or ())
+    settings = to_settings({"device": device, "set": changes})
+    if "data.source" in settings:
+        raise UsageError("Give your copy of a data set with --data.")
     study = plan_reproduction(
         name,
         rows,
-        None if dry_run else {key: worker.open(place) for key, place in places.items()},
+        None if dry_run else {key: worker.open(place, settings) for key, place in places.items()},
         reduction=reduction,
         seeds=seeds,
-        changes=to_settings({"device": device, "set": changes}),
+        changes=settings,
     )
     if dry_run:
         show_dry_run(study, {each.name: each.data for each in rows})

@@ -47,6 +47,7 @@ def run_study(
             page = write_report([folder])
         except KeyboardInterrupt:  # what resumes is the study, not its current run
             raise Interrupted(folder) from None
+    succeeded &= any(arm["runs"] for arm in results["arms"])
     console.say(f"\nTables: {folder / 'results'}.csv, .md, .tex and .json\nReport: {page}")
     if not succeeded:
         console.note(f"Some runs failed. To try them again: {resume_command(folder)}")

@@ -29,7 +29,8 @@ _LATEX = {
 
 def save_results(results: Results, folder: Path) -> None:
     write_json(folder / "results.json", results)
-    write_text(folder / "results.csv", to_csv(results))
+    # Without the byte-order mark, Excel misreads names that are not ASCII.
+    write_text(folder / "results.csv", "\ufeff" + to_csv(results))
     write_text(folder / "results.md", to_markdown(results))
     write_text(folder / "results.tex", to_latex(results))
 
@@ -123,4 +124,4 @@ def _markdown(text: str) -> str:
 
 def _latex(text: str) -> str:
     escaped = _one_line(text).translate(str.maketrans(_LATEX))
-    return re.sub(r"-(?=-)", "-{}", re.sub(r"(?<![^ ])-(?=\d)", "$-$", escaped))
+    return re.sub(r"-(?=-)", "-{}", re.sub(r"(?<![^ (])-(?=\d)", "$-$", escaped))

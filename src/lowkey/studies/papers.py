@@ -48,8 +48,8 @@ def plan_reproduction(
     sources: Mapping[str, Source] | None,
     *,
     reduction: Reduction,
-    seeds: int | None = None,
-    changes: Settings | None = None,
+    seeds: int | None,
+    changes: Settings,
 ) -> Study:
     """`sources` are by data set, and None in a dry run. `changes` are the user's own settings."""
     experiment = catalogue.read(name)
@@ -63,11 +63,13 @@ def plan_reproduction(
         if source.location != row.data.name:
             notes.append(f"{row.data.name} is read from a local copy, not from its download.")
         for arm, settings in row.arms.items():
+            # `--set loss.output_decay=2` is for the arms that have the method, not for plain.
+            own = {k: v for k, v in changes.items() if not _is_control(row, settings, k)}
             paper = flatten(plan(source, experiment["recipe"], without_idle_details(settings)))
             if reduction.excludes(paper):
                 departures.append(f"no rows of over {reduction.per_class} images a class")
                 break
-            ours = without_idle_details(settings | reduction.settings(paper) | (changes or {}))
+            ours = without_idle_details(settings | reduction.settings(paper) | own)
             config = flatten(plan(source, experiment["recipe"], ours))
             published = {key: by_arm[arm] for key, by_arm in row.published.items() if arm in by_arm}
             arms.append(Arm(arm, row.name, [config], published))
@@ -86,6 +88,10 @@ def plan_reproduction(
         paper_unit=experiment["unit"],
         departures=list(dict.fromkeys(departures)),
     )
+
+
+def _is_control(row: Row, settings: Settings, key: str) -> bool:
+    return settings.get(key) == "off" and any(arm.get(key) != "off" for arm in row.arms.values())
 
 
 def _row(experiment: Mapping[str, Any], name: str, row: Mapping[str, Any]) -> Row:

@@ -13,9 +13,9 @@ from lowkey.data.sources import Source, open_source
 from lowkey.errors import InapplicableError, UsageError
 from lowkey.files import write_json, write_text
 from lowkey.studies.plan import Job
-from lowkey.training.config import DataConfig
+from lowkey.training.config import Config, DataConfig
 from lowkey.training.run import train_run
-from lowkey.training.settings import apply_settings
+from lowkey.training.settings import Settings, apply_settings
 from lowkey.training.workbench import Workbench
 
 
@@ -38,16 +38,18 @@ class Worker:
 
     benches: dict[tuple[str, str, str], Workbench] = field(default_factory=dict)
 
-    def open(self, data: str | None, path_column: str = "", label_column: str = "") -> Source:
-        source = open_source(data, path_column=path_column, label_column=label_column)
-        self.benches[source.location, path_column, label_column] = Workbench(source)
-        return source
+    def open(self, data: str | None, settings: Settings) -> Source:
+        """Open `data` for planning, and keep it for the runs."""
+        if data is None:
+            data = settings.get("data.source") or "sample"
+        return self.bench(apply_settings(Config(), settings | {"data.source": data}).data).source
 
     def bench(self, data: DataConfig) -> Workbench:
-        key = (data.source, data.path_column, data.label_column)
-        if key not in self.benches:
-            self.benches[key] = Workbench(self.open(*key))
-        return self.benches[key]
+        columns = data.path_column, data.label_column
+        if bench := self.benches.get((data.source, *columns)):
+            return bench
+        source = open_source(data.source, path_column=columns[0], label_column=columns[1])
+        return self.benches.setdefault((source.location, *columns), Workbench(source))
 
     def attempt(self, job: Job, slot: Slot) -> Failure | None:
         """Start or resume a run. Only an interruption is raised."""
