@@ -6,6 +6,7 @@ import torch
 from lowkey.errors import UsageError
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
+from lowkey.report.page import write_report
 from lowkey.runs.folder import Run
 from lowkey.studies import catalogue, estimates, workers
 from lowkey.studies.datasets import locate
@@ -130,12 +131,15 @@ def test_a_dry_run_opens_no_data_and_writes_nothing(lowkey, monkeypatch, tmp_pat
     assert not list(tmp_path.iterdir())
 
 
-def test_every_output_of_a_reduced_run_says_so(lowkey, data, tmp_path, read_results):
+@pytest.mark.parametrize("with_page", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_every_output_of_a_reduced_run_says_so(lowkey, data, tmp_path, read_results, with_page):
     out = tmp_path / "s"
     flags = ["--reduce", "epochs=2,seeds=1", "--set", "model.name=resnet11-bottleneck"]
     output = lowkey("reproduce", "figures2-5", "--data", data, "--out", out, *flags).stdout
     texts = [path.read_text("utf-8-sig") for path in out.glob("results.*")]
     assert len(texts) == 4
+    if with_page:
+        texts.append(write_report([out]).read_text("utf-8"))
     for text in [output, *texts]:
         assert "Reduced scale" in text
         assert "2 of 300 epochs" in text

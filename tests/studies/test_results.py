@@ -70,9 +70,13 @@ def test_the_winner_and_a_tuned_value_are_chosen_on_validation_never_on_test(res
 
 @pytest.mark.parametrize(
     ("base", "other", "reason"),
-    [({"val": None}, {"val": None}, "no validation"), ({}, {"val_label": 1}, "different images")],
+    [
+        ({"val": None}, {"val": None}, "no validation"),
+        ({}, {"val_label": 1}, "different images"),
+        ({}, {}, "a and b tie"),
+    ],
 )
-def test_no_winner_without_a_common_validation(results_of, base, other, reason):
+def test_no_winner_unless_a_common_validation_shows_one(results_of, base, other, reason):
     runs = {1: same(test=100, **base), 2: same(test=150, **other)}
     results = results_of([arm("a", 1), arm("b", 2)], runs)
     assert results["winners"] == {}

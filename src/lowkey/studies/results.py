@@ -1,5 +1,6 @@
 """From a study's finished runs to the content of `results.json`."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -125,14 +126,19 @@ def _winners(groups: Mapping[str, list[_Entry]]) -> tuple[dict[str, str], list[s
         if len(contenders) < 2:
             continue
         try:
-            winners[group], scores = _best_on_validation(contenders)
+            best, scores = _best_on_validation(contenders)
         except _NoPickError as reason:
             sentences.append(f"No winner is picked: {reason}.")
             continue
-        leaders = sorted(scores, key=scores.__getitem__, reverse=True)[:2]
+        second = max((name for name in scores if name != best), key=scores.__getitem__)
+        where = f" in {group}" if group else ""
+        if math.isclose(scores[best], scores[second]):
+            sentences.append(f"No winner is picked{where}: {best} and {second} tie on validation.")
+            continue
+        winners[group] = best
         sentences.append(
-            f"Best on validation{f' in {group}' if group else ''}: {winners[group]} "
-            f"({scores[leaders[0]]:.2%}; next is {leaders[1]}, {scores[leaders[1]]:.2%})."
+            f"Best on validation{where}: {best} ({scores[best]:.2%}; "
+            f"next is {second}, {scores[second]:.2%})."
         )
     return winners, list(dict.fromkeys(sentences))
 
