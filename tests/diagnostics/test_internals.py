@@ -43,6 +43,15 @@ def test_weight_histograms_match_numpy_and_skip_shortcuts():
     assert found.std == pytest.approx(weights.std())
 
 
+def test_outliers_and_frozen_layers_do_not_take_over_the_histograms():
+    model = nn.Sequential(*(nn.Conv2d(16, 16, 3) for _ in range(3)), nn.Linear(16, 2))
+    model[0].requires_grad_(False)
+    model[1].weight.data[0, 0, 0, 0] = -50
+    early = diagnostics.weight_histograms(model)["early"]
+    assert (early.layer, early.largest, early.counts.sum()) == ("1", 50, 16 * 16 * 9 - 1)
+    assert early.edges[-1] < 0.2
+
+
 def test_a_model_without_convolutions_has_only_its_classifier_even_if_zero():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
     nn.init.zeros_(model[1].weight)

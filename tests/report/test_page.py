@@ -17,10 +17,11 @@ from typer.testing import CliRunner
 
 import lowkey
 from lowkey.cli import app
-from lowkey.report.blocks import Chart, Gallery, LeftOut
+from lowkey.report.blocks import Chart, Gallery, LeftOut, Page
 from lowkey.report.canvas import house_style
 from lowkey.report.page import build_page, write_report
 from lowkey.report.reading import read_folders
+from lowkey.report.rendering import write_page
 from lowkey.runs.evidence import total_active_units
 from lowkey.runs.folder import Run
 
@@ -38,25 +39,34 @@ def contents(*folders):
     return charts, {block.title: block.reason for block in blocks if isinstance(block, LeftOut)}
 
 
-def assert_legible(chart):
-    """Axes are labelled, and all text is on the figure and clear of other text."""
-    boxes, draw = [], Text.draw
+def text_boxes(action):
+    """Each text that `action` draws, and where it last drew it."""
+    boxes, draw = {}, Text.draw
 
     def recording(text, renderer):
         draw(text, renderer)
         if text.get_visible() and text.get_text():
-            boxes.append((text.get_text(), text.get_window_extent(renderer).padded(-0.5)))
+            boxes[text] = text.get_text(), text.get_window_extent(renderer).padded(-0.5)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Text, "draw", recording)
-        FigureCanvasAgg(chart.figure).draw()
+        action()
+    return list(boxes.values())
+
+
+def overlaps(boxes):
+    return [(a[0], b[0]) for a, b in itertools.combinations(boxes, 2) if a[1].overlaps(b[1])]
+
+
+def assert_legible(chart):
+    """Axes are labelled, and all text is on the figure and clear of other text."""
+    boxes = text_boxes(FigureCanvasAgg(chart.figure).draw)
     axes, frame = chart.figure.axes[0], chart.figure.bbox
     assert axes.get_ylabel() and any(each.get_xlabel() for each in [axes, *axes.child_axes])
     for text, box in boxes:
         assert frame.contains(*box.min) and frame.contains(*box.max), (chart.name, text)
     if axes.name != "3d":  # the upright boxes of slanted text overlap where the letters do not
-        for (one, box), (other, neighbour) in itertools.combinations(boxes, 2):
-            assert not box.overlaps(neighbour), (chart.name, one, other)
+        assert not overlaps(boxes), chart.name
 
 
 def test_two_runs_get_every_analysis_and_each_is_legible(runs):
@@ -236,6 +246,13 @@ def test_the_command_saves_each_figure(runs, tmp_path, format):
             assert picture.width > 1000
     else:
         assert (figures / "confusion.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_saved_figure_keeps_its_title_clear_of_its_legend(runs, tmp_path):
+    chart = contents(runs / "plain")[0]["features"]
+    page = Page("", "", [], {"Only": [chart]}, "A caveat.")
+    boxes = text_boxes(lambda: write_page(page, tmp_path, figures=tmp_path))
+    assert chart.title in dict(boxes) and not overlaps(boxes)
 
 
 def test_the_callers_matplotlib_settings_neither_reach_the_page_nor_change(runs, tmp_path):

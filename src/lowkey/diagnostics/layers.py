@@ -17,6 +17,7 @@ class WeightHistogram(NamedTuple):
     edges: Tensor
     counts: Tensor
     std: float
+    largest: float  # in magnitude; a few outliers may lie beyond the edges
 
 
 class ActiveUnits(NamedTuple):
@@ -27,33 +28,41 @@ class ActiveUnits(NamedTuple):
 def weight_histograms(model: nn.Module, bins: int = 60) -> dict[str, WeightHistogram]:
     """Up to `bins` bins each for `early`, `middle`, `last` (convolutions) and `classifier`.
 
-    Layers are taken in the order in which the model defines them. Only the classifier is
-    returned for a model with fewer than three convolutions, such as a ViT.
+    Layers are taken in the order in which the model defines them, and frozen ones only if all
+    are. A model with fewer than three convolutions, such as a ViT, gets only `classifier`.
     """
-    classifier = final_layer(model)
     names = {module: name for name, module in model.named_modules()}
-    convolutions = [
-        module
-        for module, name in names.items()
-        if isinstance(module, nn.Conv2d)
-        and module is not classifier
-        and not {"shortcut", "downsample"} & set(name.split("."))
-    ]
     chosen: dict[str, nn.Linear | nn.Conv2d] = {}
-    if len(convolutions) >= 3:
-        middle = convolutions[len(convolutions) // 2]
-        chosen = {"early": convolutions[0], "middle": middle, "last": convolutions[-1]}
-    chosen["classifier"] = classifier
+    if found := convolutions(model):
+        found = [layer for layer in found if layer.weight.requires_grad] or found
+        chosen = {"early": found[0], "middle": found[len(found) // 2], "last": found[-1]}
+    chosen["classifier"] = final_layer(model)
     return {role: _histogram(names[layer], layer.weight, bins) for role, layer in chosen.items()}
 
 
 def _histogram(layer: str, weight: Tensor, bins: int) -> WeightHistogram:
     values = weight.detach().float().cpu().flatten()
     bins = min(bins, math.isqrt(len(values)) + 1)  # a small layer would look like a comb
-    reach = values.abs().max().item() or 1.0
+    sizes = values.abs()
+    largest = sizes.max().item()
+    typical = sizes.kthvalue(math.ceil(0.99 * len(sizes))).values.item()
+    reach = min(largest, 1.5 * typical) or largest or 1.0  # outliers would squeeze all into one bin
     edges = torch.linspace(-reach, reach, bins + 1)
     counts = values.histc(bins, -reach, reach).long()
-    return WeightHistogram(layer, edges, counts, values.std(correction=0).item())
+    return WeightHistogram(layer, edges, counts, values.std(correction=0).item(), largest)
+
+
+def convolutions(model: nn.Module) -> list[nn.Conv2d]:
+    """Those of the main path; none if there are under three, as with a ViT's patch embedding."""
+    classifier = final_layer(model)
+    found = [
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Conv2d)
+        and module is not classifier
+        and not {"shortcut", "downsample"} & set(name.split("."))
+    ]
+    return found if len(found) >= 3 else []
 
 
 def final_layer(model: nn.Module) -> nn.Linear | nn.Conv2d:

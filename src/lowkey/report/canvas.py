@@ -125,6 +125,7 @@ def canvas(
             handles,
             ["label"] * len(labels),
             loc="upper center",
+            bbox_to_anchor=(0.5, 1),  # stays put when a saved figure grows by its title
             ncols=columns,
             borderaxespad=0,
             columnspacing=1.2,

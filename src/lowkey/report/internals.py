@@ -12,7 +12,7 @@ from lowkey.report.canvas import WIDTH, canvas, class_labels, series, whole_numb
 from lowkey.report.reading import NO_HELD_OUT, Subject, legend_of
 
 LAYERS = {
-    "early": "First convolution",
+    "early": "Early convolution",
     "middle": "Middle convolution",
     "last": "Last convolution",
     "classifier": "Classifier",
@@ -61,9 +61,9 @@ def _weights(role: str, runs: Sequence[tuple[Subject, dict[str, Any]]]) -> Chart
         if not subject.alone:
             peak = density.argmax()
             axes.plot(edges[peak : peak + 2].mean(), density[peak], **subject.style)
-    spreads = ", ".join(f"{histogram['std']:.3g}" for _, histogram in runs)
+    spreads, largest = (", ".join(f"{h[key]:.3g}" for _, h in runs) for key in ("std", "largest"))
     layers = ", ".join(dict.fromkeys(histogram["layer"] for _, histogram in runs))
-    caption = f"Layer {layers}. Standard deviation: {spreads}."
+    caption = f"Layer {layers}. Standard deviation: {spreads}. Largest magnitude: {largest}."
     return Chart(f"weights-{role}", f"Weights: {LAYERS[role].lower()}", caption, figure)
 
 

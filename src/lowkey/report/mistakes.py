@@ -60,8 +60,10 @@ def _confusion(subject: Subject, held_out: HeldOut) -> Chart:
     names = class_labels(subject.classes, shown, 1.05)
     margin = margin_for(names)
     side = min(3.0, WIDTH - margin - RIGHT)
+    upright = margin - margin_for([""]) < 0.9 * side / len(shown)
+    right, bottom = WIDTH - margin - side, 0.52 if upright else margin
     figure, axes = canvas(
-        "Predicted", "Label", left=margin, right=WIDTH - margin - side, bottom=margin, height=side
+        "Predicted", "Label", left=margin, right=right, bottom=bottom, height=side
     )
     axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=100, edgecolor="white", linewidth=0.5)
     size = 11 if len(shown) <= 6 else 7.5
@@ -71,7 +73,7 @@ def _confusion(subject: Subject, held_out: HeldOut) -> Chart:
             x, y = column + 0.5, row + 0.5
             axes.text(x, y, f"{share:.0f}", color=colour, size=size, ha="center", va="center")
     centres = np.arange(len(shown)) + 0.5
-    axes.set_xticks(centres, names, rotation=90, rotation_mode="anchor", ha="right", va="center")
+    axes.set_xticks(centres, names, rotation=0 if upright else 90)
     axes.set_yticks(centres, names)
     axes.tick_params(length=0, grid_alpha=0)
     axes.invert_yaxis()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lowkey.data.images import ImageSet
 from lowkey.diagnostics.features import classifier_features, feature_plane
-from lowkey.diagnostics.layers import active_units, final_layer, weight_histograms
+from lowkey.diagnostics.layers import active_units, convolutions, final_layer, weight_histograms
 from lowkey.diagnostics.metrics import outcomes
 from lowkey.diagnostics.suspects import Suspects
 from lowkey.errors import InapplicableError
@@ -76,6 +76,8 @@ def _weights(model: nn.Module) -> dict[str, object]:
 def _active_units(
     model: nn.Module, normalize: Callable[[Tensor], Tensor], images: ImageSet, trained_on: int
 ) -> dict[str, object]:
+    if not convolutions(model):
+        raise InapplicableError("The model is not built of convolutions.")
     # The paper takes one image. More steady the figure, while they cost under 1% of one pass.
     indices = _evenly(len(images), min(32, max(1, trained_on // 200)))
     parameter = next(model.parameters())
