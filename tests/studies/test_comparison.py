@@ -70,6 +70,12 @@ def test_a_lone_value_is_set_against_the_default():
     assert table(study, "depth.schedule") == {"default": ("off",), "depth=ramp:1,0": ("ramp:1,0",)}
 
 
+@pytest.mark.parametrize("recipe", [None, "resnet"])
+def test_arms_that_get_different_recipes_say_so(recipe):
+    study = plan_comparison(source(), recipe, {}, vary=["model=resnet8,quicknet"])
+    assert any("optimizer.name" in note for note in study.notes) == (recipe is None)
+
+
 def test_a_switch_can_be_varied():
     study = plan_comparison(source(), None, RESNET, vary=["no-flip=false,true"])
     assert list(table(study, "augment.flip").values()) == [("random",), ("off",)]

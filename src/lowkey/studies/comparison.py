@@ -52,7 +52,7 @@ def plan_comparison(
         seeds=[first["train.seed"] + offset for offset in range(seeds)],
         arms=planned,
         sweep=[key for key in first if key in swept and _count_numbers(configs, key) > 1],
-        notes=notes,
+        notes=list(dict.fromkeys(notes)),
     )
 
 
@@ -102,6 +102,13 @@ def _plan_group(
             )
     if not arms:
         raise reasons[0]
+    asked = {*shared, *(key for _, choices in variants for choice in choices for key in choice)}
+    configs = [candidate for arm in arms.values() for candidate in arm.candidates]
+    if unasked := [key for key in differing(configs) if key not in asked]:
+        notes.append(
+            f"The arms also differ in {', '.join(unasked)}: each has the recipe that suits its "
+            "model and image size. --recipe gives them all the same one."
+        )
     return list(arms.values())
 
 
