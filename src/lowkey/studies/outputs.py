@@ -83,7 +83,7 @@ def to_latex(results: Results) -> str:
         )
         caption = f"{results['title']}. {table['title']}. {results['reduced'] or ''}".strip()
         lines = [
-            r"\begin{table}[ht]\centering",
+            r"\begin{table}[ht]\centering\footnotesize",
             rf"\caption{{{_latex(caption)}}}",
             rf"\begin{{tabular}}{{{'l' * len(table['header'])}}}",
             *(r"\hline", header, r"\hline", *rows, r"\hline"),
