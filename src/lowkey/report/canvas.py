@@ -101,7 +101,7 @@ def canvas(
     ylabel: str,
     legend: Legend = (),
     *,
-    left: float = 0.75,
+    left: float = 0.85,
     right: float = RIGHT,
     bottom: float = 0.52,
     height: float = 2.35,
@@ -146,5 +146,5 @@ def add_colour_scale(figure: Figure, axes: Axes, label: str) -> None:
     scale.minorticks_off()
 
 
-def whole_numbers(bins: int = 5) -> MaxNLocator:
-    return MaxNLocator(bins, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
+def whole_numbers(bins: int = 5, at_least: int = 1) -> MaxNLocator:
+    return MaxNLocator(bins, integer=True, steps=[1, 2, 5, 10], min_n_ticks=at_least)

@@ -54,7 +54,7 @@ def _reliability(runs: Sequence[tuple[Subject, Outcomes]], when: str, meaning: s
     axes.set(xlim=(0, 100), ylim=(0, 100))
     axes.tick_params(labelbottom=False)
     counts.set_xlim(0, 100)
-    counts.yaxis.set_major_locator(whole_numbers(2))
+    counts.yaxis.set_major_locator(whole_numbers(2, at_least=2))
     caption = f"{meaning} Points below the diagonal are too sure; larger ones hold more images."
     return Chart(f"reliability-{when}", f"Reliability {when} temperature scaling", caption, figure)
 
