@@ -66,6 +66,16 @@ def test_wrong_labels_are_survived_counted_and_found(device, search_images, monk
     assert wrong[found.indices].sum() > 0.8 * max(len(found.indices), wrong.sum())
 
 
+def test_forgiving_wrong_labels_beats_plain_cross_entropy(monkeypatch):
+    features, truth = clusters(2400, 8, spread=1.2)
+    labels = (truth[:400] + (torch.rand(400) < 0.4) * torch.randint(1, 8, (400,))) % 8
+    forgiving, _ = fit(features[:400], labels)
+    monkeypatch.setattr(fitting, "FORGIVENESS", 0.0)
+    plain, _ = fit(features[:400], labels)
+    right = [(head(features[400:]).argmax(1) == truth[400:]).sum() for head in (forgiving, plain)]
+    assert right[0] > right[1] + 20
+
+
 def test_the_search_leaves_a_start_that_is_too_strong():
     torch.manual_seed(0)
     features = torch.randn(600, 12) * torch.logspace(1, -1, 12)

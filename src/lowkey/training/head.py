@@ -1,6 +1,7 @@
 """A linear classifier on frozen features, with its regularisation chosen out of fold."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -17,6 +18,7 @@ MIN_SEARCH_IMAGES = 30  # with fewer, a choice would be chance
 WEIGHT_DECAYS = tuple(10 ** (half / 2) for half in range(-14, -1))
 BETA_FACTORS = (0.0, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)  # of Output Decay's "auto"
 MIN_GAIN = 1e-3  # in mean log-likelihood, for the search to take a step
+FORGIVENESS = 0.8  # far above any real noise rate, because a regularised head is under-confident
 BIAS_INPUT = 0.3  # the bias is the weight of this constant feature, and decays like the others
 CHUNK_LOGITS = 2**21
 
@@ -53,7 +55,7 @@ def fit_head(
     head.centre.copy_(features.mean(0))
     level = "batch-mean" if level == "epoch-mean" else level  # the batch is the whole set
     loss = _Loss(level, penalty, label_smoothing, confidence_penalty)
-    problem = _Problem(head.directions(features), labels.to(device), classes, loss)
+    problem = _Problem(head.directions(features), labels.to(device), classes)
 
     fold_of = stratified_folds(labels, groups, FOLDS, seed)
     held_out = fold_of[:, None] == fold_of.unique()
@@ -61,23 +63,29 @@ def fit_head(
     seen = torch.zeros(classes, held_out.shape[1]).index_add_(0, labels, (~held_out).float()) > 0
     judged = held_out & seen[labels]
 
-    beta, strength, weights = _search(problem, held_out, judged, output_decay, weight_decay)
+    best = _search(problem, held_out, judged, loss, output_decay, weight_decay)
+    if best.is_noisy and weight_decay == "tune" and not label_smoothing:
+        loss = replace(loss, forgiveness=FORGIVENESS)
+        forgiving = _search(problem, held_out, judged, loss, output_decay, weight_decay)
+        best = max(best, forgiving, key=lambda trial: trial.likelihood)
+
+    loss, weights = best.loss, best.weights
     logits = torch.zeros(len(labels), classes)
     if judged.any():
         # Folds outside the search start from zero: a fit that saw their images would leak them.
         rest = problem.zeros(held_out.shape[1] - weights.shape[1])
-        weights = problem.solve(~held_out, beta, strength, torch.cat([weights, rest], 1))
+        weights = problem.solve(~held_out, loss, torch.cat([weights, rest], 1))
         logits = problem.logits(weights, held_out)
     fair = judged.any(1)
     calibration = fit_calibration(logits[fair], labels[fair])
 
     everything = torch.ones(len(labels), 1, dtype=torch.bool)
-    final = problem.solve(everything, beta, strength, weights.mean(1, keepdim=True))
+    final = problem.solve(everything, loss, weights.mean(1, keepdim=True))
     final = problem.axes @ final[:, 0]
     with torch.no_grad():
         head.weight.copy_(final[:-1].T / head.length)
         head.bias.copy_(final[-1] * BIAS_INPUT)
-    return HeadFit(beta, strength, logits, calibration)
+    return HeadFit(loss.beta, loss.weight_decay, logits, calibration)
 
 
 @dataclass(frozen=True)
@@ -86,25 +94,43 @@ class _Loss:
     penalty: Literal["l2", "l1", "kl"]
     label_smoothing: float
     confidence_penalty: float
+    beta: float = 0.0
+    weight_decay: float = 0.0
+    forgiveness: float = 0.0
 
-    def __call__(self, logits: Tensor, labels: Tensor, beta: float) -> Tensor:
-        loss = F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
-        if beta:
-            loss = loss + decay.output_decay(logits, beta, self.level, penalty=self.penalty)
+    def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """All but the weight decay."""
+        if self.forgiveness:
+            # As if that share of the labels were random: one that looks absurd stops pulling.
+            right = (-F.cross_entropy(logits, labels, reduction="none")).exp()
+            kept = 1 - self.forgiveness
+            loss = -(kept * right + self.forgiveness / logits.shape[1]).log().mean() / kept
+        else:
+            loss = F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+        if self.beta:
+            loss = loss + decay.output_decay(logits, self.beta, self.level, penalty=self.penalty)
         if self.confidence_penalty:
             loss = loss + decay.confidence_penalty(logits, self.confidence_penalty)
         return loss
 
 
+@dataclass(frozen=True)
+class _Trial:
+    loss: _Loss
+    weights: Tensor  # on the folds that the search uses
+    likelihood: float = -torch.inf
+    is_noisy: bool = False
+
+
 class _Problem:
     """Fits several folds at once. Weights are (features, folds, classes), along `axes`."""
 
-    def __init__(self, directions: Tensor, labels: Tensor, classes: int, loss: _Loss) -> None:
+    def __init__(self, directions: Tensor, labels: Tensor, classes: int) -> None:
         inputs = F.pad(directions, (0, 1), value=BIAS_INPUT)
         variances, axes = torch.linalg.eigh((inputs.T @ inputs / len(inputs)).cpu().double())
         self.variances, self.axes = variances.clamp(min=0).to(inputs), axes.to(inputs)
         self.inputs = inputs @ self.axes
-        self.labels, self.classes, self.loss = labels, classes, loss
+        self.labels, self.classes = labels, classes
 
     def zeros(self, folds: int) -> Tensor:
         return self.inputs.new_zeros(len(self.axes), folds, self.classes)
@@ -116,12 +142,12 @@ class _Problem:
             logits[rows] = (self.inputs[rows] @ weights[:, fold]).cpu()
         return logits
 
-    def solve(self, trained_on: Tensor, beta: float, weight_decay: float, start: Tensor) -> Tensor:
+    def solve(self, trained_on: Tensor, loss: _Loss, start: Tensor) -> Tensor:
         """Minimise the loss by L-BFGS. `trained_on` is a mask, (images, folds)."""
         folds, total = trained_on.shape[1], int(trained_on.sum())
         shares = (trained_on.sum(0) / total).to(start)[:, None]
         # Dividing by the root of the rough curvature along each axis saves most of the steps.
-        curvature = (0.5 + beta) / self.classes * self.variances + weight_decay + 1e-8
+        curvature = (0.5 + loss.beta) / self.classes * self.variances + loss.weight_decay + 1e-8
         scale = (curvature[:, None, None] / folds).rsqrt()
         point = (start / scale).contiguous().requires_grad_()
 
@@ -131,16 +157,16 @@ class _Problem:
 
         def objective() -> Tensor:
             weights = (point.detach() * scale).requires_grad_()
-            value = 0.5 * weight_decay * (shares * weights.square()).sum()
+            value = 0.5 * loss.weight_decay * (shares * weights.square()).sum()
             value.backward()
             value = value.detach()
             for inputs, labels, used in chunks:
                 if len(used):
                     logits = (inputs @ weights.flatten(1)).view(-1, self.classes)
-                    loss = self.loss(logits.index_select(0, used), labels[used // folds], beta)
-                    loss = loss * len(used) / total
-                    loss.backward()
-                    value += loss.detach()
+                    part = loss(logits.index_select(0, used), labels[used // folds])
+                    part = part * len(used) / total
+                    part.backward()
+                    value += part.detach()
             assert weights.grad is not None
             point.grad = weights.grad * scale
             return value
@@ -160,10 +186,11 @@ def _search(
     problem: _Problem,
     held_out: Tensor,
     judged: Tensor,
+    loss: _Loss,
     output_decay: float | str,
     weight_decay: float | str,
-) -> tuple[float, float, Tensor]:
-    """Climb the grid of both strengths. Return the best, and its weights on the folds used."""
+) -> _Trial:
+    """Climb the grid of both strengths, while a step raises the out-of-fold likelihood."""
     auto = decay.auto_beta(problem.classes)
     named = {"tune": [auto * factor for factor in BETA_FACTORS], "auto": [auto], "off": [0.0]}
     betas = named[output_decay] if isinstance(output_decay, str) else [output_decay]
@@ -173,26 +200,28 @@ def _search(
 
     folds = 1 + int((judged.sum(0).cumsum(0)[:-1] < SEARCH_IMAGES).sum())
     held_out, rows = held_out[:, :folds], judged[:, :folds].any(1)
-    weights, labels = problem.zeros(folds), problem.labels.cpu()[rows]
+    labels = problem.labels.cpu()[rows]
+    start = replace(loss, beta=betas[here[0]], weight_decay=strengths[here[1]])
+    best = _Trial(start, problem.zeros(folds))
     if len(labels) < MIN_SEARCH_IMAGES:
-        return betas[here[0]], strengths[here[1]], weights
+        return best
 
-    tried = set()
-    best = -torch.inf
-    steps = [(0, 0)]
+    tried, steps = set(), [(0, 0)]
     while steps:
         step = steps.pop(0)
         row, column = there = here[0] + step[0], here[1] + step[1]
         if there in tried or not (0 <= row < len(betas) and 0 <= column < len(strengths)):
             continue
         tried.add(there)
-        fitted = problem.solve(~held_out, betas[row], strengths[column], weights)
-        likelihood = calibrated_likelihood(problem.logits(fitted, held_out)[rows], labels)
-        if likelihood > best + MIN_GAIN:
-            here, best, weights = there, likelihood, fitted
+        loss = replace(loss, beta=betas[row], weight_decay=strengths[column])
+        weights = problem.solve(~held_out, loss, best.weights)
+        likelihood = calibrated_likelihood(problem.logits(weights, held_out)[rows], labels)
+        if likelihood > best.likelihood + MIN_GAIN:
+            here, best = there, _Trial(loss, weights, likelihood)
             steps = [step, (0, 1), (0, -1), (1, 0), (-1, 0)]
-    return betas[here[0]], strengths[here[1]], weights
+    calibration = fit_calibration(problem.logits(best.weights, held_out)[rows], labels)
+    return replace(best, is_noisy=calibration.noise_rate > 0)
 
 
-def _nearest(grid: list[float] | tuple[float, ...], value: float) -> int:
+def _nearest(grid: Sequence[float], value: float) -> int:
     return min(range(len(grid)), key=lambda index: abs(grid[index] - value))
