@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test test-all test-cuda benchmark
 
 demo: .venv/.installed
-	$(BIN)/lowkey train
+	$(BIN)/lowkey train --epochs 5
 
 test: .venv/.installed-dev
 	$(BIN)/ruff check .

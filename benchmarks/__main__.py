@@ -7,6 +7,7 @@ from pathlib import Path
 NAMES = [
     "training",
     "method_costs",
+    "networks",
     "drop_in",
     "small_images",
     "photos",
@@ -14,6 +15,7 @@ NAMES = [
     "loading",
     "augmentation",
     "reporting",
+    "studies",
     "interfaces",
 ]
 

@@ -18,11 +18,11 @@ from lowkey.training.world import ALONE
 STEPS = 20
 
 
-def make_learner(name, device, **settings):
+def make_learner(name, device, batch=128, **settings):
     config = apply_settings(Config(), {"optimizer.learning_rate": 0.01, **settings})
     learner = Learner(build_model(ModelSpec(name, 100)), config, 1000, torch.device(device), ALONE)
-    images = torch.randn(128, 32, 32, 3, device=device).permute(0, 3, 1, 2)
-    labels = torch.randint(100, (128,), device=device)
+    images = torch.randn(batch, 32, 32, 3, device=device).permute(0, 3, 1, 2)
+    labels = torch.randint(100, (batch,), device=device)
     return learner, lambda: learner.step(images, labels, None)
 
 

@@ -86,6 +86,12 @@ def test_the_recipe_follows_the_images_and_the_model(size, flags, expected):
     assert (config.model.mode, config.optimizer.name, config.data.image_size) == expected
 
 
+def test_a_small_set_gets_more_epochs_unless_they_are_given():
+    data = open_source((np.zeros((6000, 4, 4), np.uint8), np.arange(6000) % 10))
+    flags = [{}, {"per_class": 128}, {"per_class": 1}, {"per_class": 1, "epochs": 2}]
+    assert [plan(data, None, each).train.epochs for each in flags] == [8, 30, 60, 2]
+
+
 def test_flags_override_a_file_which_overrides_the_recipe(tmp_path):
     file = tmp_path / "mine.toml"
     file.write_text("[train]\r\nepochs = 3\r\nseed = 4\r\n", encoding="utf-8-sig")

@@ -50,7 +50,10 @@ def quicknet(spec: ModelSpec, width: int = 32) -> Network:
         pool = [nn.MaxPool2d(2)] if side >= 6 else []
         side //= 2 ** len(pool)
         body.extend([_identity_conv(channels, outputs), *pool, *_norm_relu(outputs)])
-        body.append(Residual(nn.Sequential(_identity_conv(outputs, outputs), *_norm_relu(outputs))))
+        branch = nn.Sequential()
+        for _ in range(2):
+            branch.extend([_identity_conv(outputs, outputs), *_norm_relu(outputs)])
+        body.append(Residual(branch))
         channels = outputs
     network = Network(body, channels, spec, DampedMaxPool())
     nn.init.zeros_(network.classifier.weight)

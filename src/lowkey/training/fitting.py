@@ -1,11 +1,14 @@
 """The ways to fit a classifier: a head on frozen features, or epochs over the whole network."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from lowkey.data.images import ImageSet
 from lowkey.data.splits import Splits
 from lowkey.decay import auto_beta
 from lowkey.devices import pick_dtype
@@ -26,7 +29,8 @@ class Fit:
     classifier: Classifier
     calibration: Calibration
     suspects: Suspects
-    val_logits: Tensor | None  # out of fold, for a head on data without a validation split
+    logits_of: Callable[[ImageSet], Tensor]
+    val_logits: Tensor | None  # if at hand; out of fold for a head without a validation split
     beta: float
     weight_decay: float
     seconds: float
@@ -36,16 +40,27 @@ class Fit:
 
 
 def fit_frozen(classifier: Classifier, splits: Splits, config: Config) -> Fit:
+    def features_of(images: ImageSet, dtype: torch.dtype) -> Tensor:
+        model, mean, std = classifier.model, classifier.mean, classifier.std
+        return extract_features(
+            model,
+            images,
+            mean,
+            std,
+            device=classifier.device,
+            dtype=dtype,
+            identity=config.model.name,
+        )
+
+    @torch.no_grad()
+    def logits_of(images: ImageSet) -> Tensor:
+        """As `predict` computes them, but through the cache, which a study's runs share."""
+        features = features_of(images, torch.float32).to(classifier.device)
+        logits: Tensor = classifier.model.get_submodule("head")(features)
+        return logits.cpu()
+
     started, train, loss = time.perf_counter(), splits.train, config.loss
-    features = extract_features(
-        classifier.model,
-        train,
-        classifier.mean,
-        classifier.std,
-        device=classifier.device,
-        dtype=pick_dtype(config.train.precision, classifier.device),
-        identity=config.model.name,
-    )
+    features = features_of(train, pick_dtype(config.train.precision, classifier.device))
     head = fit_head(
         classifier.model,
         features,
@@ -64,6 +79,7 @@ def fit_frozen(classifier: Classifier, splits: Splits, config: Config) -> Fit:
         classifier,
         head.calibration,
         suspects_from_logits(head.out_of_fold_logits, train.labels, head.calibration),
+        logits_of,
         None if splits.val else head.out_of_fold_logits,
         head.beta,
         head.weight_decay,
@@ -84,7 +100,9 @@ def fit_epochs(loop: Loop, head: Fit | None) -> Fit | None:
     val_logits, calibration = None, Calibration()
     if splits.val:
         val_logits = classifier.logits(splits.val)
-        calibration = fit_calibration(val_logits, splits.val.labels)
+        # A head has judged every training label, which says more than a small validation set.
+        known_noise = head.calibration.noise_rate if head else 0.0
+        calibration = fit_calibration(val_logits, splits.val.labels, known_noise)
     dynamics, beta = loop.tally.dynamics, loop.config.loss.output_decay
     if isinstance(beta, str):
         beta = auto_beta(len(classifier.classes)) if beta == "auto" else 0.0
@@ -92,6 +110,7 @@ def fit_epochs(loop: Loop, head: Fit | None) -> Fit | None:
         classifier,
         calibration,
         head.suspects if head else dynamics.suspects(splits.train.labels, calibration.noise_rate),
+        classifier.logits,
         val_logits,
         beta,
         float(loop.config.optimizer.weight_decay),

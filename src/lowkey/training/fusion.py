@@ -102,7 +102,7 @@ def _rows(x: Tensor) -> Tensor:
 
 
 def _products(wide: Tensor, narrow: Tensor) -> Tensor:
-    """`_rows(wide).T @ _rows(narrow)`, as a convolution's gradient, which is faster this way round."""
+    """`_rows(wide).T @ _rows(narrow)`, as a convolution's gradient: faster this way round."""
     shape = (wide.shape[1], narrow.shape[1], 1, 1)
     return torch.nn.grad.conv2d_weight(narrow, shape, wide).flatten(1)
 

@@ -1,5 +1,6 @@
 """Choosing a recipe for the data, and refusing what cannot work before any work is done."""
 
+import math
 import os
 from dataclasses import asdict
 from pathlib import Path
@@ -24,6 +25,7 @@ from lowkey.training.settings import (
 
 SMALL_IMAGES = 64  # px; anything larger is a photo
 PHOTO_SIZE = 224  # for a timm network that no recipe gives a size
+FEWEST_STEPS, MOST_EPOCHS = 300, 60  # of the small-image recipe, on a small set
 
 _NEED_EPOCHS = (
     *("train.epochs", "train.batch_size", "train.select", "train.track_test", "loss.schedule"),
@@ -37,7 +39,8 @@ def plan(source: Source, recipe: str | os.PathLike[str] | None, settings: Settin
     is_file = recipe is not None and recipe not in recipe_names()
     from_file = read_recipe(recipe) if recipe and is_file else {}
     given = from_file | settings
-    base = read_recipe(recipe_name(source, recipe, given))
+    name = recipe_name(source, recipe, given)
+    base = read_recipe(name)
     config = apply_settings(Config(), base | given | {"data.source": source.location})
     check_model_name(config.model.name)
 
@@ -45,6 +48,8 @@ def plan(source: Source, recipe: str | os.PathLike[str] | None, settings: Settin
         config = apply_settings(config, {"data.image_size": 0})  # the recipe's suits its own model
     if not config.data.image_size:
         config = apply_settings(config, {"data.image_size": _usual_size(config, source)})
+    if name == "small" and "train.epochs" not in given:
+        config = apply_settings(config, {"train.epochs": _enough_epochs(config, source)})
     if config.model.weights:
         weights = Path(config.model.weights).expanduser().resolve()
         config = apply_settings(config, {"model.weights": weights})
@@ -106,6 +111,14 @@ def _usual_size(config: Config, source: Source) -> int:
     if config.model.mode == "scratch" and max(source.image_size) <= SMALL_IMAGES:
         return 0
     return min(PHOTO_SIZE, _pretrained_input(config)[0]) if is_timm else SMALL_IMAGES
+
+
+def _enough_epochs(config: Config, source: Source) -> int:
+    images = len(next(iter(source.splits.values())).labels)
+    if config.data.per_class:
+        images = min(images, config.data.per_class * len(source.classes))
+    wanted = math.ceil(FEWEST_STEPS / math.ceil(images / config.train.batch_size))
+    return max(config.train.epochs, min(wanted, MOST_EPOCHS))
 
 
 def _check_applicable(config: Config, settings: Settings) -> None:

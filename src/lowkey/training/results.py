@@ -25,9 +25,9 @@ def write_results(fit: Fit, config: Config, name: str, dataset: Dataset, splits:
     if fit.val_logits is not None:
         held_out["val"] = splits.val or splits.train, fit.val_logits
     elif splits.val:
-        held_out["val"] = splits.val, classifier.logits(splits.val)
+        held_out["val"] = splits.val, fit.logits_of(splits.val)
     if splits.test:
-        held_out["test"] = splits.test, classifier.logits(splits.test)
+        held_out["test"] = splits.test, fit.logits_of(splits.test)
     scores: dict[str, Any] = {"val": None, "test": None}
     for split, (images, logits) in held_out.items():
         Predictions(logits, images.labels, images.names).save(folder, split)
