@@ -137,7 +137,7 @@ class Gate:
         return self._run_window(block, scale, window, x, args, kwargs)
 
     def _check_pass(self, x: object) -> None:
-        if not isinstance(x, Tensor) or torch.jit.is_tracing() or torch.compiler.is_exporting():
+        if not isinstance(x, Tensor) or torch._C._is_tracing() or torch.compiler.is_exporting():
             raise RuntimeError(
                 "Tracing a model in training mode would fix one draw of its blocks for good. "
                 "Call model.eval() or depth.remove() first."
