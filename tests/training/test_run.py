@@ -173,6 +173,12 @@ def test_tuning_adopts_one_of_its_trials(train):
     assert run.config["loss"]["output_decay"] == "tune"
 
 
+@pytest.mark.parametrize(("size", "is_float32"), [(2, True), (8, False)])
+def test_bfloat16_is_avoided_where_torch_gets_its_gradients_wrong(train, size, is_float32):
+    runs = [train(image_size=size, **{"train.precision": p}) for p in ("bfloat16", "float32")]
+    assert (weights(runs[0]) == weights(runs[1])) == is_float32
+
+
 def test_four_images_train_in_a_thread(train, shapes):
     images, labels = shapes["train"]
     runs = []

@@ -34,6 +34,7 @@ def predict(
     if not files:
         raise UsageError(f"There are no images in {', '.join(map(str, paths))}.")
     rows: list[dict[str, Any]] = []
+    answer: dict[str, Any]
     with keeping_freed_memory(), progress_bar("Classifying", len(files)) as advance:
         for file, result in zip(files, classifier.predict_each(files), strict=True):
             if isinstance(result, str):

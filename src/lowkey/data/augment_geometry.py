@@ -26,7 +26,7 @@ def as_rows(batch: Tensor) -> Tensor:
 
 
 def from_rows(rows: Tensor, channels: int) -> Tensor:
-    return rows.unflatten(2, (-1, channels)).permute(0, 3, 1, 2)
+    return torch.unflatten(rows, 2, (-1, channels)).permute(0, 3, 1, 2)
 
 
 def padded_crop(batch: Tensor, padding: int, generator: Generator) -> Tensor:

@@ -5,6 +5,7 @@ step's probability.
 """
 
 import csv
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.resources import files
@@ -47,7 +48,10 @@ def apply_policy(batch: Tensor, name: str, generator: Generator) -> Tensor:
     count, _, height, width = batch.shape
     table = _table(name, height, width)
     drawn = table[torch.randint(len(table), (count,), generator=generator)]
-    available = [*_OPERATIONS.values(), partial(_grey_cutout, generator=generator)]
+    available: list[Callable[[Tensor, Tensor], Tensor]] = [
+        *_OPERATIONS.values(),
+        partial(_grey_cutout, generator=generator),
+    ]
     batch = batch.clone(memory_format=torch.contiguous_format)
     for step in drawn.unbind(1):
         operation, probability, one_way, other_way = step.unbind(1)

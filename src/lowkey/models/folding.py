@@ -14,5 +14,5 @@ def fold_norms(model: nn.Module) -> nn.Module:
                 if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
                     layers[index], layers[index + 1] = fuse_conv_bn_eval(conv, norm), nn.Identity()
     if next(model.parameters()).device.type == "cpu":
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     return model

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import timm
-import timm.data
 import torchvision
 from PIL import Image
+from timm.data.config import resolve_model_data_config
+from timm.data.transforms_factory import create_transform
 from torch import Tensor, nn
 
 from lowkey.data.listing import some
@@ -58,7 +59,7 @@ def _timm_tag(architecture: str, tag: str) -> str:
 
 def family(name: str) -> str:
     """The letters that an architecture's name starts with: `vgg`, `resnet`, `wide_resnet`."""
-    return re.findall(r"/((?:wide_|tf_|legacy_)?[a-z]+)", name)[0]
+    return str(re.findall(r"/((?:wide_|tf_|legacy_)?[a-z]+)", name)[0])
 
 
 def load_published(name: str) -> Published:
@@ -68,8 +69,8 @@ def load_published(name: str) -> Published:
         with contextlib.redirect_stdout(sys.stderr):  # torch announces downloads on stdout
             if library == "timm":
                 model = timm.create_model(bare.removesuffix("."), pretrained=True)
-                config = timm.data.resolve_model_data_config(model)  # type: ignore[attr-defined]
-                return Published(model.eval(), timm.data.create_transform(**config))  # type: ignore[attr-defined]
+                config = resolve_model_data_config(model)
+                return Published(model.eval(), create_transform(**config))
             architecture, tag = bare.split(".")
             weights = torchvision.models.get_model_weights(architecture)[tag]
             model = torchvision.models.get_model(architecture, weights=weights)

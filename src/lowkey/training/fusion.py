@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 from lowkey.depth import Residual
 
@@ -104,7 +105,8 @@ def _rows(x: Tensor) -> Tensor:
 def _products(wide: Tensor, narrow: Tensor) -> Tensor:
     """`_rows(wide).T @ _rows(narrow)`, as a convolution's gradient: faster this way round."""
     shape = (wide.shape[1], narrow.shape[1], 1, 1)
-    return torch.nn.grad.conv2d_weight(narrow, shape, wide).flatten(1)
+    products: Tensor = conv2d_weight(narrow, shape, wide)
+    return products.flatten(1)
 
 
 class _Moments(torch.autograd.Function):

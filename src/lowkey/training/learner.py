@@ -36,7 +36,7 @@ class Learner:
         self.dtype = pick_dtype(config.train.precision, device)
         self.model = model.to(device)
         if device.type == "cpu":
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
             if self.dtype == torch.float32 and config.depth.mode == "batch":
                 fuse_blocks(model)
         self.depth = _attach_depth(model, config)

@@ -33,10 +33,17 @@ def write_results(fit: Fit, config: Config, name: str, dataset: Dataset, splits:
         Predictions(logits, images.labels, images.names).save(folder, split)
         scores[split] = classifier.score(logits, images.labels)
 
-    shown = held_out.get("test") or held_out.get("val") or (None, None)
+    shown, shown_logits = held_out.get("test") or held_out.get("val") or (None, None)
     model, normalize = classifier.model, classifier.normalize
     save_evidence(
-        folder, model, normalize, *shown, splits.train, fit.suspects, temperature=temperature
+        folder,
+        model,
+        normalize,
+        shown,
+        shown_logits,
+        splits.train,
+        fit.suspects,
+        temperature=temperature,
     )
     _write_suspects(fit, splits.train)
     write_metrics(folder, fit.metrics)

@@ -22,7 +22,7 @@ from lowkey.training.fitting import Fit, fit_epochs, fit_frozen
 from lowkey.training.loop import Loop
 from lowkey.training.results import write_results
 from lowkey.training.settings import apply_settings, from_sections
-from lowkey.training.workbench import Workbench, new_classifier
+from lowkey.training.workbench import Workbench, needs_float32, new_classifier
 from lowkey.training.world import ALONE, World
 
 TUNED_FACTORS = (0.0, 1.0, 3.0)  # of Output Decay's "auto", each a whole training
@@ -58,6 +58,8 @@ def _train(config: Config, folder: Path, bench: Workbench, world: World) -> None
         fit = fit_frozen(classifier, splits, config)
     if config.model.mode != "head":
         settled = apply_settings(config, {"loss.output_decay": fit.beta} if fit else {})
+        if needs_float32(classifier):
+            settled = apply_settings(settled, {"train.precision": "float32"})
         loop = Loop(classifier, splits, settled, folder, world)
         if not fit:  # only now, when nothing can refuse the settings any more
             _begin(config, folder, dataset.fingerprint, world)

@@ -1,8 +1,10 @@
 """From a config to the data and the untrained classifier of a run."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from lowkey.data.images import ImageSet
 from lowkey.data.loading import Dataset, load_images
@@ -87,3 +89,24 @@ def new_classifier(config: Config, dataset: Dataset, train: ImageSet, folder: Pa
             count = max(1, WHITENING_PIXELS // (view.height * view.width))
             stem.fit(classifier.normalize(train.take(torch.randperm(len(train))[:count])))
     return classifier
+
+
+@torch.no_grad()
+def needs_float32(classifier: Classifier) -> bool:
+    """Whether a strided convolution on the CPU meets a map that is one pixel wide.
+
+    In bfloat16, torch 2.14 leaves part of such a filter's gradient uninitialised.
+    """
+    layers = [m for m in classifier.model.modules() if isinstance(m, nn.Conv2d) and m.stride[1] > 1]
+    if classifier.device.type != "cpu" or not layers:
+        return False
+    widths = []
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(
+                layer.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[3]))
+            )
+        classifier.model.eval()(
+            torch.zeros(1, classifier.spec.channels, *classifier.spec.image_size)
+        )
+    return 1 in widths
