@@ -46,6 +46,16 @@ def test_classes_that_look_alike_are_not_taken_for_noise(classes):
     assert fit_calibration(logits, labels).noise_rate == 0
 
 
+@pytest.mark.parametrize("classes", [2, 10])
+def test_noise_is_found_where_every_prediction_is_equally_sure(classes):
+    torch.manual_seed(0)
+    labels = torch.arange(300) % classes
+    logits = F.one_hot(labels) + 0.05 * torch.randn(300, classes)
+    fit = fit_calibration(logits, corrupt(labels, classes, 0.3))
+    assert fit.noise_rate == pytest.approx(0.3, abs=0.06)
+    assert score(logits, labels, fit.temperature)["ece"] < 0.08
+
+
 def test_classes_that_a_model_has_not_learned_are_not_taken_for_noise():
     logits, labels = calibrated(2000, 10, 4)
     unlearned = labels < 2

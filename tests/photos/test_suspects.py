@@ -6,7 +6,7 @@ from lowkey.diagnostics.suspects import TrainingDynamics, suspects_from_logits
 
 
 def test_suspects_come_worst_first_with_the_class_that_they_look_like():
-    probabilities = [[0.9, 0.05, 0.05], [0.02, 0.08, 0.9], [0.98, 0.001, 0.019], [0.45, 0.4, 0.15]]
+    probabilities = [[0.9, 0.05, 0.05], [0.02, 0.08, 0.9], [0.98, 0.001, 0.019], [0.5, 0.4, 0.1]]
     logits = torch.tensor(probabilities).log() / 2
     found = suspects_from_logits(logits, torch.tensor([0, 0, 1, 1]), Calibration(0.5, 0.3))
     assert found.indices.tolist() == [2, 1]

@@ -14,7 +14,7 @@ from lowkey.seeding import stream
 
 MAX_IMAGES = 20_000  # two numbers need no more
 MAX_LOGITS = 4_000_000
-FEW_IMAGES = 100  # with fewer, even a temperature needs evidence
+FEW_IMAGES = 50  # with fewer, even a temperature needs evidence
 LOG_TEMPERATURE_RANGE = 6.0
 LOG_TEMPERATURE_PRIOR = 1.5  # its standard deviation; keeps a set without errors from giving 0
 EVIDENCE = 3.0  # log-likelihood that a parameter must gain; chance does so in 1 set of 70
@@ -47,6 +47,10 @@ def fit_calibration(logits: Tensor, labels: Tensor, noise_rate: float = 0.0) -> 
         needed += NOISE_EVIDENCE_SHARE * count * math.log(classes)
         if joint.noise_rate >= MIN_NOISE_RATE and joint_likelihood - likelihood > needed:
             return joint
+        if (rate := _errors_far_from_any_boundary(margins)) >= MIN_NOISE_RATE:
+            sure, sure_likelihood = _fit(margins, rate)
+            if likelihood - sure_likelihood < needed:
+                return sure
     unscaled = float(_log_likelihoods(margins, torch.ones(1), noise_rate)[0])
     is_sound = count >= FEW_IMAGES or likelihood - unscaled > EVIDENCE
     return plain if is_sound else Calibration(1.0, noise_rate)
@@ -69,6 +73,22 @@ def _margins(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     margins = logits - logits.gather(1, labels[:, None])
     finite = margins.isfinite().all(1)
     return margins[finite], labels[finite]
+
+
+def _errors_far_from_any_boundary(margins: Tensor) -> float:
+    """The error rate if far too few images lie near a boundary to account for it, and else 0.
+
+    On well-separated classes all predictions are equally sure, and the likelihood cannot tell
+    noise from doubt. But a model that errs by itself also makes many close calls.
+    """
+    first, second = margins.topk(2).values.T
+    is_close = first - second <= (first - second).median() / 3
+    is_error = first > 0
+    # Where classes overlap, 18% of the calls are that close. Allow for chance in small sets.
+    few = min(0.1 * len(margins), 0.18 * len(margins) - math.sqrt(len(margins)))
+    if is_close.sum() > few or is_error.sum() < 2 * is_close.sum() + 10:
+        return 0.0
+    return float(is_error[~is_close].float().mean())
 
 
 def _unevenness(margins: Tensor, labels: Tensor, fit: Calibration) -> float:

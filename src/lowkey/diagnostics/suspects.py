@@ -30,13 +30,13 @@ def suspects_from_logits(logits: Tensor, labels: Tensor, calibration: Calibratio
 
     # By Bayes's rule, at the fitted noise rate, the label is more likely wrong than right.
     rate = max(calibration.noise_rate, MIN_NOISE_RATE)
-    probable = log_odds > math.log((classes - 1) * (1 - rate) / rate)
-    # The fit can miss noise. So also list an image that looks more like another class than that
-    # class's own images do on average (Northcutt et al., arXiv 1911.00068).
-    in_label = (-log_odds).sigmoid()
-    typical = labels.bincount(in_label, classes) / labels.bincount(minlength=classes)
-    in_suggested = (deficit + F.logsigmoid(-log_odds)).exp()
-    listed = probable | (in_suggested >= typical[suggested].clamp(min=0.5))
+    listed = log_odds > math.log((classes - 1) * (1 - rate) / rate)
+    if not calibration.noise_rate:
+        # The fit can miss noise. So also list an image that looks more like another class than
+        # that class's own images do on average (Northcutt et al., arXiv 1911.00068).
+        log_in_label = F.logsigmoid(-log_odds)
+        typical = labels.bincount(log_in_label.exp(), classes) / labels.bincount(minlength=classes)
+        listed |= (deficit + log_in_label).exp() >= typical[suggested].clamp(min=0.5)
     return _ranked(log_odds, suggested, labels, listed)
 
 

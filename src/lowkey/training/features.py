@@ -16,7 +16,7 @@ from lowkey.data.images import ImageSet
 from lowkey.files import cache_folder, replacing
 from lowkey.models.inference import fast_linear_layers
 
-CPU_BATCH_PIXELS = 1_000_000
+CPU_BATCH_PIXELS = 1_000_000  # more than for a CNN: oneDNN repacks the weights for every batch
 ACCELERATOR_BATCH_PIXELS = 5_000_000
 PIECE_IMAGES = 2048  # the most that an interruption loses
 

@@ -128,7 +128,8 @@ class _Problem:
     def __init__(self, directions: Tensor, labels: Tensor, classes: int) -> None:
         inputs = F.pad(directions, (0, 1), value=BIAS_INPUT)
         variances, axes = torch.linalg.eigh((inputs.T @ inputs / len(inputs)).cpu().double())
-        self.variances, self.axes = variances.clamp(min=0).to(inputs), axes.to(inputs)
+        self.variances: Tensor = variances.clamp(min=0).to(inputs)
+        self.axes: Tensor = axes.to(inputs)
         self.inputs = inputs @ self.axes
         self.labels, self.classes = labels, classes
 
@@ -157,7 +158,7 @@ class _Problem:
 
         def objective() -> Tensor:
             weights = (point.detach() * scale).requires_grad_()
-            value = 0.5 * loss.weight_decay * (shares * weights.square()).sum()
+            value: Tensor = 0.5 * loss.weight_decay * (shares * weights.square()).sum()
             value.backward()
             value = value.detach()
             for inputs, labels, used in chunks:
