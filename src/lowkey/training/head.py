@@ -130,7 +130,7 @@ class _Problem:
         variances, axes = torch.linalg.eigh((inputs.T @ inputs / len(inputs)).cpu().double())
         self.variances: Tensor = variances.clamp(min=0).to(inputs)
         self.axes: Tensor = axes.to(inputs)
-        self.inputs = inputs @ self.axes
+        self.inputs: Tensor = inputs @ self.axes
         self.labels, self.classes = labels, classes
 
     def zeros(self, folds: int) -> Tensor:
