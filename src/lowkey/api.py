@@ -1,15 +1,16 @@
 """What the commands do, as functions."""
 
 import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from lowkey import console
 from lowkey.data.sources import Source, open_source
-from lowkey.errors import UsageError
+from lowkey.errors import Interrupted, UsageError, resume_command
 from lowkey.report.page import write_report
 from lowkey.runs.classifier import Classifier, load
-from lowkey.runs.folder import Run, discard_if_empty, new_folder
+from lowkey.runs.folder import REPORT, Run, discard_if_idle, locked, new_folder, write_config
 from lowkey.training.config import Config
 from lowkey.training.planning import describe, plan, recipe_name
 from lowkey.training.run import stored_config, train_run
@@ -32,49 +33,58 @@ def train(
     `data` is a path, a data set's name, `(images, labels)`, a torch `Dataset`, or a dict of those
     by split; by default the embedded sample. `set` takes `{"section.key": value}`.
     """
-    folder = start_run(data, out, recipe, flags)
-    if folder is None:
-        raise UsageError("Under torchrun, use the command: torchrun -m lowkey train ...")
-    return load(folder, flags.get("device") or "auto")
+    with join_world() as world:
+        folder, config = start_run(data, out, recipe, flags, world)
+    return load(folder, config.train.device)
 
 
 def resume(path: PathLike, data: object = None, device: str | None = None) -> Classifier:
     """Finish an interrupted run. It needs `data` only if that has moved or was in memory."""
-    resume_run(Path(path), data, device)
+    with join_world() as world:
+        resume_run(Path(path).expanduser(), data, device, world)
     return load(Path(path), device or "auto")
 
 
 def start_run(
-    data: object, out: PathLike | None, recipe: PathLike | None, flags: dict[str, Any]
-) -> Path | None:
-    """The finished run's folder, or None in a process that does not lead."""
+    data: object, out: PathLike | None, recipe: PathLike | None, flags: dict[str, Any], world: World
+) -> tuple[Path, Config]:
     settings = to_settings(flags)
     given = (read_recipe(recipe) if recipe else {}) | settings
-    with join_world() as world:
-        source = _open(data, apply_settings(Config(), given))
-        config = plan(source, recipe, settings)
-        target = None if out is None else Path(out)
-        folder = world.leaders(new_folder(source.name, target) if world.leads else Path())
-        console.note(f"Recipe {recipe_name(source, recipe, given)}: {describe(config)}.")
-        try:
-            return _finish(config, folder, source, world)
-        finally:
-            if world.leads:
-                discard_if_empty(folder)
+    source = _open(data, apply_settings(Config(), given))
+    config = plan(source, recipe, settings)
+
+    def claim_folder() -> Path:
+        folder = new_folder(source.name, out)
+        with locked(folder):
+            write_config(folder, asdict(config))  # decoding may be long, and is resumable too
+        return folder
+
+    folder = world.by_leader(claim_folder)
+    console.note(f"Recipe {recipe_name(source, recipe, given)}: {describe(config)}.")
+    try:
+        _finish(config, folder, source, world)
+    except UsageError:
+        if world.leads:
+            discard_if_idle(folder)
+        raise
+    return folder, config
 
 
-def resume_run(folder: Path, data: object, device: str | None) -> Path | None:
-    run = Run(folder)
-    config = apply_settings(stored_config(run), {"device": device})
-    if run.finished:
+def resume_run(folder: Path, data: object, device: str | None, world: World) -> None:
+    if world.by_leader(lambda: Run(folder).finished):
         console.note(f"{folder} has finished already.")
-        if not (run.path / "report.html").exists():
-            write_report([run.path])
-        return run.path
-    if data is None and not config.data.source:
+        world.by_leader(lambda: (folder / REPORT).exists() or write_report([folder]))
+        return
+    config = apply_settings(world.by_leader(lambda: stored_config(Run(folder))), {"device": device})
+    place = config.data.source
+    if data is None and not place:
         raise UsageError("This run's data was in memory. Use lowkey.resume(path, data) in Python.")
-    with join_world() as world:
-        return _finish(config, run.path, _open(data, config), world)
+    if data is None and Path(place).is_absolute() and not Path(place).exists():
+        raise UsageError(
+            f"The run's data is no longer at {place}. "
+            f"Say where it is: {resume_command(folder)} --data DATA"
+        )
+    _finish(config, folder, _open(data, config), world)
 
 
 def _open(data: object, config: Config) -> Source:
@@ -85,9 +95,12 @@ def _open(data: object, config: Config) -> Source:
     )
 
 
-def _finish(config: Config, folder: Path, source: Source, world: World) -> Path | None:
-    train_run(config, folder, Workbench(source), world)
-    if not world.leads:
-        return None
-    write_report([folder])
-    return folder
+def _finish(config: Config, folder: Path, source: Source, world: World) -> None:
+    try:
+        train_run(config, folder, Workbench(source), world)
+        world.by_leader(lambda: write_report([folder]))
+    except KeyboardInterrupt:
+        raise Interrupted(folder) from None
+    except OSError as error:
+        error.add_note(f"Once that is mended, go on with: {resume_command(folder)}")
+        raise

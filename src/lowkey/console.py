@@ -22,6 +22,10 @@ def printable(text: str) -> str:
     )
 
 
+def counted(count: float, noun: str, plural: str = "") -> str:
+    return f"{count:,.0f} {noun if count == 1 else plural or noun + 's'}"
+
+
 def say(text: str) -> None:
     """Print a result."""
     stdout.print(printable(text))

@@ -13,8 +13,9 @@ from lowkey.errors import UsageError
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
 
-def pick_device(name: str = "auto") -> torch.device:
+def pick_device(name: str | torch.device = "auto") -> torch.device:
     """The device of that name; for "auto", the accelerator if there is one."""
+    name = str(name)
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     present = ["cpu"]
     if accelerator is not None:
@@ -74,7 +75,12 @@ def repeatable_kernels(device: torch.device) -> Iterator[None]:
     cudnn = torch.backends.cudnn
     before, cudnn.deterministic = cudnn.deterministic, True
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
+        if device.type != "cuda":
+            with torch.random.fork_rng([]):
+                yield
+        else:
+            # Seeding and NCCL act on the current GPU, whichever one the tensors are on.
+            with torch.cuda.device(device), torch.random.fork_rng([device]):
+                yield
     finally:
         cudnn.deterministic = before

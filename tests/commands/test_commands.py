@@ -1,11 +1,13 @@
 import csv
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -77,6 +79,25 @@ def test_predict_reports_an_unreadable_file_and_goes_on(run, shapes_folder, tmp_
         lowkey.load("moved").predict([good, bad])
 
 
+def test_a_lone_array_is_one_picture(run, shapes):
+    classifier, images = lowkey.load(run, torch.device("cpu")), shapes["test"][0]
+    expected = classifier.predict([images[0]])
+    for picture in (images[0], torch.tensor(images[0]).permute(2, 0, 1)):
+        assert torch.equal(classifier.predict(picture), expected)
+    assert len(classifier.predict(images[0, ..., 0])) == 1
+    assert len(classifier.predict(images[:5, ..., 0])) == len(classifier.predict(images[:5])) == 5
+
+
+def test_a_split_may_be_spelled_as_its_folder(run, shapes):
+    classifier = lowkey.load(run)
+    images, labels = shapes["test"]
+    part = images, [classifier.classes[label] for label in labels]
+    assert classifier.evaluate({"valid": part}, "Valid")["split"] == "val"
+    assert classifier.evaluate(part, "all")["split"] == "all"
+    with pytest.raises(lowkey.UsageError, match="no splits"):
+        classifier.evaluate(part, "test")
+
+
 def test_a_run_is_never_overwritten(run, shapes_folder):
     before = {path: path.read_bytes() for path in run.iterdir()}
     result = command("train", shapes_folder, "--out", run)
@@ -104,6 +125,18 @@ def test_a_runs_config_is_a_recipe_for_the_same_run(run, tmp_path, monkeypatch):
         (["train", "--device", "cuda:99"], "no device"),
         (["train", "--recipe", "smal"], "'small'"),
         (["train", "--depth", "half-to-full", "--set", "depth.scaling=train"], "survival rate"),
+        (
+            [
+                "train",
+                "--depth",
+                "linear:1",
+                "--output-decay",
+                "tune",
+                "--set",
+                "depth.scaling=train",
+            ],
+            "survival rate",
+        ),
         (["resume", "."], "config.toml"),
         (["predict", ".", "."], "not the folder of a run"),
     ],
@@ -113,6 +146,22 @@ def test_a_mistake_is_named_and_leaves_no_run(arguments, message, tmp_path, monk
     result = command(*arguments)
     assert result.exit_code == 2 and message in result.stderr and not result.stdout
     assert not list(tmp_path.glob("runs/*"))
+
+
+def test_a_comparison_too_small_to_hold_anything_out_is_refused(shapes_folder, tmp_path):
+    for name, file in [("high", "000.png"), ("middle", "001.png")]:
+        (tmp_path / "few" / name).mkdir(parents=True)
+        shutil.copy(shapes_folder / "test" / name / file, tmp_path / "few" / name)
+    result = command("compare", tmp_path / "few", *QUICK, "--out", tmp_path / "study")
+    assert result.exit_code == 2 and "no held-out images" in result.stderr
+
+
+@pytest.mark.slow
+def test_any_name_can_be_piped(run, shapes_folder, tmp_path):
+    shutil.copy(shapes_folder / "test" / "middle" / "001.png", tmp_path / "猫.png")
+    arguments = [sys.executable, "-m", "lowkey", "predict", run, tmp_path, "--csv"]
+    as_on_windows = {**os.environ, "PYTHONIOENCODING": "cp1252"}
+    assert "猫.png" in subprocess.check_output(arguments, env=as_on_windows).decode()
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ from lowkey.training.settings import apply_settings
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="needs signals")]
 
-KILLS = int(os.environ.get("LOWKEY_TEST_KILLS", "2"))
+KILLS = int(os.environ.get("LOWKEY_KILLS", "2"))
 STUDY = [
     *("--model", "resnet8", "--epochs", "8", "--batch-size", "8", "--device", "cpu"),
     *("--seeds", "2", "--label-noise", "pair:0.1", "--set", "augment.mixup=0.5"),

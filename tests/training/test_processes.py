@@ -24,7 +24,7 @@ EVERYTHING = [
 ]
 
 
-def start(*arguments, processes=1):
+def start(*arguments, processes=1, program=("-m", "lowkey")):
     launcher = []
     if processes > 1:
         with socket.socket() as free:
@@ -33,7 +33,7 @@ def start(*arguments, processes=1):
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
         launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     return subprocess.Popen(
-        [sys.executable, *launcher, "-m", "lowkey", *map(str, arguments)],
+        [sys.executable, *launcher, *map(str, [*program, *arguments])],
         env={**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -102,6 +102,28 @@ def test_two_processes_learn_what_one_does(shapes_folder, tmp_path):
         assert shared["test"]["count"] == 30 and shared["depth"] == alone["depth"]
         for split in ("train", "val", "test"):
             assert shared[split] == pytest.approx(alone[split], abs=1e-4)
+
+
+SCRIPT = """
+import os, sys, numpy as np, lowkey
+
+rank, out = int(os.environ["RANK"]), sys.argv[1]
+images, labels = np.random.default_rng(0).integers(0, 255, (20, 8, 8), np.uint8), np.arange(20) % 2
+for shift, folder in [(0, "a"), (0, "a"), (rank, "b")]:
+    data = images + shift, labels
+    try:
+        classifier = lowkey.train(data, out=f"{out}/{folder}", model="quicknet8", epochs=1)
+        print(f"trained on {classifier.summary['train_images']}", flush=True)
+    except lowkey.UsageError as error:
+        print(error, flush=True)
+"""
+
+
+def test_from_python_every_process_gets_the_classifier_or_the_refusal(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    output = finish(start(tmp_path, processes=2, program=[tmp_path / "script.py"]))
+    for outcome in ("trained on 18", "never overwrites", "copies of the data differ"):
+        assert output.count(outcome) == 2, output
 
 
 @pytest.mark.parametrize("processes", [1, 2])

@@ -122,6 +122,19 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, cut, capsys):
     assert "is damaged" in capsys.readouterr().err
 
 
+def test_damage_to_a_checkpoints_directory_is_only_damage(cut):
+    (cut / checkpoints.PREVIOUS).unlink()
+    whole = (cut / checkpoints.LATEST).read_bytes()
+    for position in range(len(whole) - 100, len(whole)):
+        content = bytearray(whole)
+        content[position] ^= 16
+        (cut / checkpoints.LATEST).write_bytes(content)
+        try:
+            assert checkpoints.load_checkpoint(cut)["learner"]["steps_taken"] == 7
+        except UsageError as error:
+            assert "are damaged" in str(error)
+
+
 def test_damaged_checkpoints_are_reported_and_kept(train, cut):
     (cut / checkpoints.LATEST).write_bytes(b"")
     torch.save({"code": os.getcwd}, cut / checkpoints.PREVIOUS)
@@ -148,6 +161,27 @@ def test_changed_data_is_refused(train, cut, shapes):
         train(cut, data={**shapes, "train": (images, labels[::-1])})
 
 
+def test_changed_settings_are_refused(train, cut):
+    with pytest.raises(UsageError, match=r"began with optimizer\.learning_rate=0\.1"):
+        train(cut, **{"optimizer.learning_rate": 0.01})
+
+
+def test_a_checkpoint_in_another_devices_layout_resumes_exactly(train, cut):
+    state = checkpoints.load_checkpoint(cut)
+    for moments in state["learner"]["parts"][2]["state"].values():
+        moments["momentum_buffer"] = moments["momentum_buffer"].contiguous()
+    checkpoints.save_checkpoint(cut, state)
+    assert weights(train(cut)) == weights(train())
+    assert [path.name for path in cut.glob("*.pt")] == [checkpoints.LATEST]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_it_trains_where_the_caller_has_gradients_off(train, mode):
+    with mode():
+        run = train(epochs=1)
+    assert weights(run) == weights(train(epochs=1))
+
+
 def test_one_writer_at_a_time(train, tmp_path):
     with locked(tmp_path), pytest.raises(UsageError, match="Another process"):
         train(tmp_path)
@@ -157,6 +191,12 @@ def test_divergence_is_never_a_finished_run(train, tmp_path):
     with pytest.raises(UsageError, match=r"diverged.*learning rate"):
         train(tmp_path, **{"optimizer.learning_rate": 1e20})
     assert not Run(tmp_path).finished
+
+
+def test_outputs_that_overflow_are_noticed_without_validation(train):
+    flags = {"optimizer.learning_rate": 1e20, "data.validation": 0, "batch_size": 150}
+    with pytest.raises(UsageError, match="diverged"):
+        train(epochs=1, **flags)
 
 
 def test_running_out_of_memory_names_the_flags(train, monkeypatch):

@@ -99,6 +99,20 @@ def test_flags_override_a_file_which_overrides_the_recipe(tmp_path):
     assert (config.train.epochs, config.train.seed, config.optimizer.name) == (3, 5, "muon")
 
 
+def test_a_files_setting_that_cannot_act_is_refused(tmp_path):
+    file = tmp_path / "mine.toml"
+    file.write_text("[train]\nepochs = 20\n")
+    with pytest.raises(InapplicableError, match=r"train\.epochs=20 cannot act"):
+        plan(source(100), file, {})
+
+    head = plan(source(100), None, {})
+    file.write_text(tomli_w.dumps(asdict(head)))
+    assert plan(source(100), file, {}) == head
+    file.write_text(tomli_w.dumps(asdict(apply_settings(head, {"augment.cutout": 4}))))
+    with pytest.raises(InapplicableError, match=r"augment\.cutout=4 cannot act"):
+        plan(source(100), file, {})
+
+
 @pytest.mark.parametrize(
     ("size", "flags", "reason"),
     [

@@ -1,5 +1,6 @@
 """The lowkey command. Each subcommand imports torch only when it runs."""
 
+import io
 import signal
 import sys
 from typing import Any
@@ -31,8 +32,14 @@ class Commands(TyperGroup):
         except BrokenPipeError:
             raise
         except (UsageError, OSError) as error:
-            note(f"Error: {error}")
+            note("\n".join([f"Error: {_cause(error)}", *getattr(error, "__notes__", ())]))
             sys.exit(USER_ERROR)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return str(error)
 
 
 app = typer.Typer(
@@ -52,4 +59,6 @@ for command in (
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # pre-emption is a Ctrl-C
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a pipe on Windows could not hold every name
     app(prog_name="lowkey")

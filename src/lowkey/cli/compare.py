@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lowkey.cli.flags import with_train_flags
+from lowkey.cli.flags import Recipe, with_train_flags
 
 Out = Annotated[
     Path | None,
@@ -46,9 +46,7 @@ def compare(
     baseline: Annotated[
         str, typer.Option(metavar="ARM", help="What the others are set against; the first arm.")
     ] = "",
-    recipe: Annotated[
-        str | None, typer.Option(metavar="NAME|FILE.toml", help="As for train.")
-    ] = None,
+    recipe: Recipe = None,
     out: Out = None,
     jobs: Jobs = None,
     ray: Ray = "",

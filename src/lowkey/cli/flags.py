@@ -1,4 +1,4 @@
-"""The flags that `train` and `compare` share."""
+"""The flags that several commands share."""
 
 import functools
 import inspect
@@ -7,7 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
+_DEVICE = "auto, cpu, cuda, cuda:N or mps."
+_PATH_COLUMN = "The column of a table that holds the images."
+_LABEL_COLUMN = "The column of a table that holds the labels."
+
+Device = Annotated[str, typer.Option(metavar="NAME", help=_DEVICE)]
+PathColumn = Annotated[str, typer.Option(metavar="NAME", help=_PATH_COLUMN)]
+LabelColumn = Annotated[str, typer.Option(metavar="NAME", help=_LABEL_COLUMN)]
+Recipe = Annotated[
+    str | None,
+    typer.Option(metavar="NAME|FILE.toml", help="By default, the one that suits the images."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 
 _FLAGS: list[tuple[str, Any, str | None, str]] = [
@@ -22,9 +32,9 @@ _FLAGS: list[tuple[str, Any, str | None, str]] = [
     ("label_noise", str, "KIND:RATE", "Corrupt training labels: symmetric:0.2 or pair:0.2."),
     ("per_class", int, "N", "Train on that many images of each class."),
     ("seed", int, "N", "Fixes the weights, the splits, the batches and the noise."),
-    ("device", str, "NAME", "auto, cpu, cuda, cuda:N or mps."),
-    ("path_column", str, "NAME", "The column of a table that holds the images."),
-    ("label_column", str, "NAME", "The column of a table that holds the labels."),
+    ("device", str, "NAME", _DEVICE),
+    ("path_column", str, "NAME", _PATH_COLUMN),
+    ("label_column", str, "NAME", _LABEL_COLUMN),
     ("set", list[str], "SECTION.KEY=VALUE", "Any setting of a recipe. May be repeated."),
 ]
 

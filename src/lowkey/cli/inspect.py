@@ -7,15 +7,16 @@ from typing import Annotated, Any
 import typer
 
 from lowkey import console
+from lowkey.cli.flags import AsJson, LabelColumn, PathColumn
 
 _LISTED = 20  # lines of a kind in the terminal; --json has them all
 
 
 def inspect(
     data: Annotated[str, typer.Argument(metavar="DATA", help="A folder, a file or a name.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
-    path_column: Annotated[str, typer.Option(help="The table's column of images.")] = "",
-    label_column: Annotated[str, typer.Option(help="The table's column of labels.")] = "",
+    as_json: AsJson = False,
+    path_column: PathColumn = "",
+    label_column: LabelColumn = "",
 ) -> None:
     """Show what training would see: classes, counts, splits, unreadable files, duplicates."""
     from lowkey.data.inspection import inspect_dataset

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from lowkey import console
+from lowkey.cli.flags import Device
 
 
 def observe(
@@ -21,7 +22,7 @@ def observe(
         Path | None, typer.Option(help="A new folder; runs/observe-N by default.")
     ] = None,
     per_class: Annotated[int, typer.Option(min=0, help="Images a class; 0 for all.")] = 0,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    device: Device = "auto",
 ) -> None:
     """Plot the size and spread of pretrained models' outputs against their accuracy."""
     from lowkey.report.page import write_report

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lowkey.cli.flags import AsJson, Device
+from lowkey.cli.flags import AsJson, Device, LabelColumn, PathColumn
 from lowkey.cli.train import describe_scores
 from lowkey.console import note, printable, progress_bar, say, say_table
 from lowkey.errors import UsageError
@@ -63,8 +63,8 @@ def evaluate(
     split: Annotated[
         str | None, typer.Option(help="By default test, else val, else everything.")
     ] = None,
-    path_column: Annotated[str, typer.Option(help="A table's column of images.")] = "",
-    label_column: Annotated[str, typer.Option(help="A table's column of labels.")] = "",
+    path_column: PathColumn = "",
+    label_column: LabelColumn = "",
     as_json: AsJson = False,
     device: Device = "auto",
 ) -> None:

@@ -8,6 +8,7 @@ import typer
 
 from lowkey import console
 from lowkey.cli.compare import Jobs, Out, Ray
+from lowkey.cli.flags import Device
 from lowkey.errors import UsageError, unknown
 from lowkey.studies.catalogue import FIGURE1, titles
 
@@ -37,7 +38,7 @@ def reproduce(
         list[str] | None,
         typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Depart from the paper."),
     ] = None,
-    device: Annotated[str, typer.Option(help="As for train.")] = "auto",
+    device: Device = "auto",
     out: Out = None,
     jobs: Jobs = None,
     ray: Ray = "",

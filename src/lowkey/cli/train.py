@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from lowkey.cli.flags import AsJson, with_train_flags
-from lowkey.console import say
+from lowkey.cli.flags import AsJson, Recipe, with_train_flags
+from lowkey.console import counted, say
+from lowkey.errors import UsageError
 
 
 @with_train_flags
@@ -23,16 +24,17 @@ def train(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="By default, a new runs/NAME-N.")
     ] = None,
-    recipe: Annotated[
-        str | None,
-        typer.Option(metavar="NAME|FILE.toml", help="By default, the one that suits the images."),
-    ] = None,
+    recipe: Recipe = None,
     as_json: AsJson = False,
 ) -> None:
     """Train one classifier."""
     from lowkey.api import start_run
+    from lowkey.training.world import join_world
 
-    _show(start_run(data, out, recipe, flags), as_json)
+    with join_world() as world:
+        folder, _ = start_run(data, out, recipe, flags, world)
+    if world.leads:
+        _show(folder, as_json)
 
 
 def resume(
@@ -42,29 +44,33 @@ def resume(
     as_json: AsJson = False,
 ) -> None:
     """Finish an interrupted run or study."""
-    if (run / "study.json").exists():
+    from lowkey.api import resume_run
+    from lowkey.runs.folder import STUDY
+    from lowkey.training.world import join_world
+
+    run = run.expanduser()
+    if (run / STUDY).exists():
         if data or device or as_json:
-            raise typer.BadParameter("--data, --device and --json act on a run, not on a study.")
+            raise UsageError("--data, --device and --json act on a run, not on a study.")
         from lowkey.studies.execution import resume_study
 
         raise typer.Exit(0 if resume_study(run) else 1)
-    from lowkey.api import resume_run
-
-    _show(resume_run(run, data, device), as_json)
+    with join_world() as world:
+        resume_run(run, data, device, world)
+    if world.leads:
+        _show(run, as_json)
 
 
 def describe_scores(split: str, scores: dict[str, Any]) -> str:
     return (
-        f"{split}: accuracy {scores['accuracy']:.2%} on {scores['count']:,} images, "
+        f"{split}: accuracy {scores['accuracy']:.2%} on {counted(scores['count'], 'image')}, "
         f"calibration error {scores['ece']:.3f} "
         f"({scores['uncalibrated_ece']:.3f} before the temperature)"
     )
 
 
-def _show(folder: Path | None, as_json: bool) -> None:
-    if folder is None:
-        return
-    from lowkey.runs.folder import SUSPECTS, Run
+def _show(folder: Path, as_json: bool) -> None:
+    from lowkey.runs.folder import REPORT, SUSPECTS, Run
 
     summary = Run(folder).summary
     if as_json:
@@ -78,5 +84,5 @@ def _show(folder: Path | None, as_json: bool) -> None:
     for split, title in (("val", "Validation"), ("test", "Test")):
         if summary[split]:
             say(describe_scores(title, summary[split]))
-    say(f"Report: {folder / 'report.html'}")
+    say(f"Report: {folder / REPORT}")
     say(f"Run: {folder}")

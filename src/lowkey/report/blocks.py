@@ -64,7 +64,3 @@ class Page:
     findings: Sequence[Finding]
     sections: dict[str, list[Block]]
     caveat: str = ""  # heads the page, and goes with every saved figure
-
-
-def counted(count: float, noun: str, plural: str = "") -> str:
-    return f"{count:,.0f} {noun if count == 1 else plural or noun + 's'}"

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
+from lowkey.console import counted
 from lowkey.diagnostics.metrics import (
     ECE_BINS,
     Outcomes,
     accuracy_interval,
     reliability,
 )
-from lowkey.report.blocks import Finding, Table, counted
+from lowkey.report.blocks import Finding, Table
 from lowkey.report.reading import HeldOut, Subject, scored
 
 SURE = 0.9

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from lowkey.report.blocks import Block, Chart, LeftOut, counted
+from lowkey.console import counted
+from lowkey.report.blocks import Block, Chart, LeftOut
 from lowkey.report.canvas import WIDTH, canvas, class_labels, series, whole_numbers
 from lowkey.report.reading import NO_HELD_OUT, Subject, legend_of
 

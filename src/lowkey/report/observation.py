@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lowkey.report.blocks import Block, Chart, Finding, LeftOut, Page, Table, counted
+from lowkey.console import counted
+from lowkey.report.blocks import Block, Chart, Finding, LeftOut, Page, Table
 from lowkey.report.canvas import GREY, INK, canvas, series
 
 FILE = "observation.json"

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from lowkey.console import counted
 from lowkey.errors import UsageError
 from lowkey.report import arms, curves, findings, observation
-from lowkey.report.blocks import Block, LeftOut, Page, counted
+from lowkey.report.blocks import Block, LeftOut, Page
 from lowkey.report.canvas import house_style
 from lowkey.report.confidence import confidence_blocks
 from lowkey.report.internals import internal_blocks

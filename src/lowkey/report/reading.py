@@ -14,7 +14,7 @@ from lowkey.diagnostics.outputs import output_statistics
 from lowkey.errors import UsageError, resume_command
 from lowkey.report.canvas import COLOURS, Legend, series
 from lowkey.runs.evidence import load_evidence
-from lowkey.runs.folder import Run, read_json
+from lowkey.runs.folder import STUDY, Run, read_json
 
 MAX_OVERLAID = len(COLOURS)
 NO_HELD_OUT = "No images were held out."
@@ -97,7 +97,7 @@ def read_folders(paths: Sequence[Path]) -> tuple[list[Study], list[Subject], int
     for path, label in zip(paths, _distinct_names(paths), strict=True):
         if not path.is_dir():
             raise UsageError(f"{path} is not a folder. Name the folder of a run or a study.")
-        if not (path / "study.json").exists():
+        if not (path / STUDY).exists():
             runs[path] = label
             continue
         if not (path / "results.json").exists():

@@ -16,6 +16,7 @@ from lowkey.errors import UsageError, unknown
 from lowkey.files import replacing, write_text
 from lowkey.report.blocks import Block, Chart, LeftOut, Page
 from lowkey.report.canvas import MISSING_GLYPH
+from lowkey.runs.folder import REPORT
 
 FORMATS = ("png", "pdf", "svg")
 
@@ -25,7 +26,7 @@ def write_page(page: Page, out: Path, figures: Path | None = None, format: str =
     if format not in FORMATS:
         raise unknown("figure format", format, FORMATS)
     if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
-        out /= "report.html"
+        out /= REPORT
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_text(out, _html(page))

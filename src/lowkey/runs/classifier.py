@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from PIL import Image
@@ -17,11 +18,13 @@ from lowkey.console import note
 from lowkey.data.augment import normalize
 from lowkey.data.decoding import Picture, UnreadableImageError, decode_batches
 from lowkey.data.images import ImageSet
+from lowkey.data.listing import SPLIT_WORDS
 from lowkey.data.loading import Dataset, load_images
 from lowkey.data.sources import open_source
 from lowkey.data.view import View
 from lowkey.devices import inference_batch_size, pick_device
 from lowkey.diagnostics.metrics import score
+from lowkey.errors import UsageError
 from lowkey.files import write_bytes, write_json
 from lowkey.models.folding import fold_norms
 from lowkey.models.inference import fast_linear_layers
@@ -54,8 +57,7 @@ class Classifier:
 
         An unreadable input raises `UnreadableImageError`.
         """
-        is_one = isinstance(inputs, str | bytes | os.PathLike | Image.Image)
-        items: list[Any] = [inputs] if is_one else list(inputs)  # type: ignore[arg-type]
+        items: list[Any] = [inputs] if self._is_one_picture(inputs) else list(inputs)  # type: ignore[arg-type]
         rows = []
         for index, result in enumerate(self.predict_each(items)):
             if isinstance(result, str):
@@ -77,7 +79,12 @@ class Classifier:
     ) -> dict[str, Any]:
         """Scores on labelled images: on `split`, or else `test`, else `val`, else all there are."""
         source = open_source(data, path_column=path_column, label_column=label_column)
-        split = split or next(name for name in ("test", "val", "train") if name in source.splits)
+        if split and not source.is_split and split != "all":
+            raise UsageError(f"The data has no splits. Leave out --split {split} to score it all.")
+        if split and source.is_split:
+            split = SPLIT_WORDS.get(split.lower(), split)
+        else:
+            split = next(name for name in ("test", "val", "train") if name in source.splits)
         dataset = load_images(source, self.view, splits=[split]).with_classes(self.classes)
         note_skipped(dataset)
         images = dataset.splits[split]
@@ -111,6 +118,14 @@ class Classifier:
         }
         write_json(self.path / MODEL, description)
 
+    def _is_one_picture(self, inputs: object) -> bool:
+        if not isinstance(inputs, np.ndarray | Tensor):
+            return isinstance(inputs, str | bytes | os.PathLike | Image.Image)
+        if inputs.ndim != 3:
+            return inputs.ndim == 2
+        # Anything else of three dimensions is a batch of grey pictures.
+        return inputs.shape[2] in (1, 3, 4) or len(inputs) == self.view.channels
+
     @cached_property
     def _folded(self) -> nn.Module:
         return fold_norms(copy.deepcopy(self.model).eval())
@@ -137,7 +152,7 @@ def note_skipped(dataset: Dataset, most: int = 10) -> None:
             note("  and more, which `lowkey inspect` lists.")
 
 
-def load(path: Path | str, device: str = "auto") -> Classifier:
+def load(path: Path | str, device: str | torch.device = "auto") -> Classifier:
     """The classifier of a finished run. It needs no network, and runs no code from the folder."""
     run, target = Run(path), pick_device(device)
     run.require_finished()

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import os
 import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 import filelock
 import safetensors
 import safetensors.torch
+import tomli_w
 from torch import Tensor
 
 from lowkey.errors import UsageError, resume_command
@@ -21,13 +23,15 @@ from lowkey.files import write_bytes, write_text
 T = TypeVar("T")
 
 FORMAT = 1
-ORIGIN = "run.json"  # written first
-CONFIG = "config.toml"
+CONFIG = "config.toml"  # written first
+ORIGIN = "run.json"  # written once the data is loaded
 METRICS = "metrics.jsonl"
 WEIGHTS = "model.safetensors"
 MODEL = "model.json"
 SUSPECTS = "suspects.csv"
 SUMMARY = "summary.json"  # written last
+REPORT = "report.html"
+STUDY = "study.json"  # marks the folder of a study
 _LOCK = ".lock"
 _DAMAGE = (ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError)
 
@@ -90,7 +94,9 @@ class Run:
         return self.read(SUSPECTS, rows)
 
     def require_finished(self) -> None:
-        if self.started and not self.finished:
+        if not self.finished and (self.path / STUDY).exists():
+            raise UsageError(f"{self.path} is a study. Name one of its runs/ARM/seed-N.")
+        if not self.finished and (self.path / CONFIG).exists():
             command = resume_command(self.path)
             raise UsageError(f"{self.path} has not finished. To finish it: {command}")
         if not self.finished:
@@ -121,11 +127,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes()))
 
 
+def write_config(folder: Path, config: dict[str, Any]) -> None:
+    # TOML cannot spell a path that is not Unicode. Such data has to be named again to resume.
+    write_bytes(folder / CONFIG, tomli_w.dumps(config).encode(errors="replace"))
+
+
 def write_metrics(folder: Path, metrics: list[dict[str, Any]]) -> None:
     write_text(folder / METRICS, "".join(json.dumps(row) + "\n" for row in metrics))
 
 
-def new_folder(name: str, out: Path | str | None = None) -> Path:
+def new_folder(name: str, out: os.PathLike[str] | str | None = None) -> Path:
     """Make `out`, or else the first free `runs/NAME-N`. A folder that holds anything is refused."""
     if out is None:
         for number in itertools.count(1):
@@ -139,21 +150,27 @@ def new_folder(name: str, out: Path | str | None = None) -> Path:
     assert out is not None
     folder = Path(out).expanduser()
     if folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
-        raise UsageError(
-            f"{folder} exists already, and lowkey never overwrites. Choose another --out, "
-            f"or finish an interrupted run with: {resume_command(folder)}"
-        )
+        advice = "Choose another --out"
+        if (folder / CONFIG).exists() and not (folder / SUMMARY).exists():
+            advice += f", or finish the run there with: {resume_command(folder)}"
+        else:
+            advice += "."
+        raise UsageError(f"{folder} exists already, and lowkey never overwrites. {advice}")
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
-def discard_if_empty(folder: Path) -> None:
-    """Leave no trace of a run that was refused before it began."""
-    if {path.name for path in folder.iterdir()} <= {_LOCK}:
-        with suppress(UsageError, OSError):  # it is another process's, or the working folder
-            with locked(folder):
-                (folder / _LOCK).unlink()
-            folder.rmdir()
+def discard_if_idle(folder: Path) -> None:
+    """Undo `new_folder` for a run that was refused with nothing to resume, so it can be retried."""
+    with suppress(UsageError, OSError):  # it is another process's, or holds the user's hidden files
+        with locked(folder):
+            inside = [p for top in folder.glob("[!.]*") for p in (top, *top.rglob("*"))]
+            if any(path.is_file() and path.name not in (CONFIG, ORIGIN, _LOCK) for path in inside):
+                return
+            for path in sorted(inside, reverse=True):
+                (path.rmdir if path.is_dir() else path.unlink)()
+        (folder / _LOCK).unlink(missing_ok=True)
+        folder.rmdir()
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from pathlib import Path
 from lowkey import console
 from lowkey.errors import Interrupted, UsageError, resume_command
 from lowkey.report.page import write_report
-from lowkey.runs.folder import Run, locked, new_folder
+from lowkey.runs.folder import STUDY, Run, locked, new_folder
 from lowkey.studies.cluster import train_on_cluster
 from lowkey.studies.outputs import save_results, show_results
-from lowkey.studies.plan import FILE, Job, Study, load_study
+from lowkey.studies.plan import Job, Study, load_study
 from lowkey.studies.processes import Outcomes, local_slots, train_here, train_in_processes
 from lowkey.studies.results import collect
 from lowkey.studies.workers import Worker
@@ -28,7 +28,7 @@ def run_study(
 ) -> bool:
     """Start the study, or extend the one in `out`. Returns whether no run failed."""
     worker, out = worker or Worker(), out and out.expanduser()
-    continuing = out is not None and (out / FILE).exists()
+    continuing = out is not None and (out / STUDY).exists()
     if out and continuing and (name := load_study(out).name) != study.name:
         raise UsageError(f"{out} holds another study, {name}. Choose another --out.")
     _check_held_out(study, worker)
@@ -64,13 +64,17 @@ def _check_held_out(study: Study, worker: Worker) -> None:
     for arm in study.arms:
         for settings in arm.candidates:
             config = apply_settings(Config(), settings)
-            dataset = worker.bench(config.data).dataset(config)
-            validated = config.data.validation or config.model.mode == "head"
-            if not (validated or "val" in dataset.splits):
-                if len(arm.candidates) > 1:
-                    raise UsageError(f"{arm.label} is chosen on validation: set data.validation.")
-                if "test" not in dataset.splits:
-                    raise UsageError(f"{arm.label} has no held-out images: set data.validation.")
+            bench = worker.bench(config.data)
+            if "test" in bench.dataset(config).splits and len(arm.candidates) == 1:
+                continue
+            if config.model.mode == "head" or bench.splits(config).val:
+                continue
+            advice = "set data.validation"
+            if config.data.validation:
+                advice = "raise data.validation, or add images"
+            if len(arm.candidates) > 1:
+                raise UsageError(f"{arm.label} is chosen on validation: {advice}.")
+            raise UsageError(f"{arm.label} has no held-out images: {advice}.")
 
 
 def _check_data_unchanged(study: Study, folder: Path, worker: Worker) -> None:

@@ -29,7 +29,7 @@ from lowkey.errors import UsageError
 from lowkey.files import write_json
 from lowkey.report import observation
 from lowkey.report.page import write_report
-from lowkey.runs.folder import discard_if_empty, new_folder
+from lowkey.runs.folder import discard_if_idle, new_folder
 from lowkey.seeding import stream
 from lowkey.studies import imagenet
 
@@ -75,7 +75,7 @@ def observe(
         results["caveat"] = _departures(results) if as_figure1 else ""
         write_json(folder / observation.FILE, results)  # an interruption keeps the models so far
     if not results["models"]:
-        discard_if_empty(folder)
+        discard_if_idle(folder)
         raise UsageError(
             "No model's weights could be loaded. Connect to the network, or name models that are "
             "cached. timm/resnet18.tv_in1k and the like are torchvision's, from Hugging Face."

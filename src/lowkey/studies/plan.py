@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from lowkey.errors import UsageError
 from lowkey.files import write_json
+from lowkey.runs.folder import STUDY
 from lowkey.training.config import Config
 from lowkey.training.settings import Settings, apply_settings, flatten
 
-FILE = "study.json"
 FORMAT = 1
 MAX_RUNS = 10_000
 
@@ -89,19 +89,19 @@ class Study:
         }
 
     def save(self, folder: Path) -> None:
-        write_json(folder / FILE, {"format": FORMAT, **asdict(self)})
+        write_json(folder / STUDY, {"format": FORMAT, **asdict(self)})
 
 
 def load_study(folder: Path) -> Study:
     try:
-        stored = json.loads((folder / FILE).read_bytes())
+        stored = json.loads((folder / STUDY).read_bytes())
         version = stored.pop("format")
         if version <= FORMAT:
             study = Study(**{**stored, "arms": [Arm(**arm) for arm in stored["arms"]]})
             study.schedule(folder)
             return study
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UsageError(f"Cannot read the study's plan, {folder / FILE}: {error}") from error
+        raise UsageError(f"Cannot read the study's plan, {folder / STUDY}: {error}") from error
     raise UsageError(f"{folder} has study format {version}, and this lowkey reads up to {FORMAT}.")
 
 

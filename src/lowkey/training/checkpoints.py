@@ -1,7 +1,6 @@
 """Checkpoints, and stopping at one when asked to."""
 
 import io
-import pickle
 import signal
 import threading
 import zipfile
@@ -33,15 +32,17 @@ def load_checkpoint(folder: Path) -> dict[str, Any] | None:
     """The newest checkpoint that is whole, or None if the run has written none."""
     paths = [path for name in (LATEST, PREVIOUS) if (path := folder / name).exists()]
     for path in paths:
+        content = io.BytesIO(path.read_bytes())  # so that no damage passes for an OSError
         try:
-            with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums
+            with zipfile.ZipFile(content) as archive:  # torch.load does not verify the checksums
                 if archive.testzip() is None:
-                    state: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
+                    content.seek(0)
+                    state: dict[str, Any] = torch.load(content, "cpu", weights_only=True)
                     if path != paths[0]:
                         note(f"{paths[0]} is damaged. Going on from the checkpoint before it.")
                         paths[0].unlink()
                     return state
-        except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError, ValueError):
+        except Exception:  # zipfile, its codecs and pickle raise errors of many kinds
             continue
     if paths:
         raise UsageError(

@@ -33,7 +33,7 @@ class ModelConfig:
     # "head" fits a classifier on frozen pretrained features; "finetune" then trains every weight.
     mode: Literal["scratch", "head", "finetune"] = "scratch"
     weights: str = ""  # a local safetensors file, in place of the download
-    feature_units: Count = 0
+    feature_units: Annotated[int, Range(0, 65_536)] = 0
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """One training step: the model with its loss, its optimizers and its stochastic depth."""
 
+import copy
 from typing import Any
 
 import torch
@@ -84,6 +85,12 @@ class Learner:
         self.steps_taken = state["steps_taken"]
         for part, saved in zip(self._parts, state["parts"], strict=True):
             part.load_state_dict(saved)
+        # Another device lays filters out differently, which fused optimizers would not notice.
+        for optimizer in self.optimizers:
+            for weight, moments in optimizer.state.items():
+                for name, moment in moments.items():
+                    if isinstance(moment, Tensor) and moment.ndim == 4:
+                        moments[name] = torch.empty_like(weight).copy_(moment)
 
     @property
     def _parts(self) -> list[Any]:
@@ -125,6 +132,23 @@ def _criterion(config: LossConfig) -> nn.Module:
     return OutputDecay(
         criterion, beta, config.level, penalty=config.penalty, schedule=config.schedule
     )
+
+
+def check_depth(model: nn.Module, config: Config) -> None:
+    """Refuse, before any training, a schedule that cannot act or leave plain weights."""
+    if config.depth.schedule == "off":
+        return
+    depth = _attach_depth(copy.deepcopy(model), config)
+    assert depth is not None
+    for progress in (0, 1) if config.train.select == "best" else (1,):
+        depth.step(progress)
+        try:
+            depth.plain_state_dict()
+        except ValueError as error:
+            raise InapplicableError(
+                f"The blocks of {config.model.name} cannot hold the scale that this schedule "
+                "leaves. Try --depth fixed, with --set depth.scaling=train."
+            ) from error
 
 
 def _attach_depth(model: nn.Module, config: Config) -> StochasticDepth | None:

@@ -25,14 +25,21 @@ from lowkey.seeding import stream
 from lowkey.training.checkpoints import load_checkpoint, save_checkpoint, stop_requests
 from lowkey.training.config import Config
 from lowkey.training.learner import Learner
+from lowkey.training.settings import flatten
 from lowkey.training.tally import Tally
 from lowkey.training.world import World
 
 CHECKPOINT_SHARE = 0.01  # of the time, at most, for checkpoints at the ends of epochs
+# Settings that may differ when a run goes on: they say where things are, not what is trained.
+_MOVABLE = (
+    *("data.source", "data.path_column", "data.label_column", "model.weights"),
+    *("train.device", "train.precision", "train.checkpoint_seconds"),
+)
 
 
 @dataclass
 class History:
+    settings: dict[str, Any] = field(default_factory=dict)  # that the run began with
     metrics: list[dict[str, Any]] = field(default_factory=list)  # one for each finished epoch
     selected_epoch: int = 0
     selected_weights: dict[str, Tensor] = field(default_factory=dict)
@@ -57,7 +64,7 @@ class Loop:
         )
         self.images = splits.train.to(self.device)
         self.tally = Tally(splits.train.labels, self.device)
-        self.history = History()
+        self.history = History(flatten(config))
         self.saved_at, self.saving_took = time.monotonic(), 0.0
 
     def run(self) -> History:
@@ -124,6 +131,8 @@ class Loop:
         }
         if self.splits.val:
             row["val"] = self._evaluate(self.splits.val)
+        elif epoch + 1 == config.epochs:  # finite weights can still overflow
+            self._evaluate(self.splits.train.subset(torch.arange(2)))
         if self.splits.test and config.track_test:
             row["test"] = self._evaluate(self.splits.test)
         if learner.depth:
@@ -185,11 +194,20 @@ class Loop:
         self.saving_took = self.saved_at - started
 
     def _restore(self) -> None:
-        state = self.world.leaders(load_checkpoint(self.folder) if self.world.leads else None)
+        state = self.world.by_leader(lambda: load_checkpoint(self.folder))
         if state is not None:
+            now, self.history = self.history.settings, History(**state["history"])
+            for key, before in self.history.settings.items():
+                # A head settles the strength again, and another device may tip its choice.
+                is_heads = key == "loss.output_decay" and now["model.mode"] == "finetune"
+                if key not in _MOVABLE and not is_heads and now[key] != before:
+                    raise UsageError(
+                        f"The run in {self.folder} began with {key}={before}, and cannot go on "
+                        f"with {now[key]}. Restore its config.toml, or give that to a new run "
+                        "as --recipe."
+                    )
             self.learner.load_state_dict(state["learner"])
             self.tally.load_state_dict(state["tally"])
-            self.history = History(**state["history"])
             note(f"Resuming at step {self.learner.steps_taken} of {self.learner.total_steps}.")
 
 

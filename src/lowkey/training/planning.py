@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from lowkey.console import counted
 from lowkey.data.augment import Augment
 from lowkey.data.sources import Source
 from lowkey.data.splits import parse_noise
@@ -18,6 +19,7 @@ from lowkey.training.config import Config
 from lowkey.training.settings import (
     Settings,
     apply_settings,
+    flatten,
     read_recipe,
     recipe_names,
     to_settings,
@@ -36,8 +38,7 @@ _NEED_EPOCHS = (
 def plan(source: Source, recipe: str | os.PathLike[str] | None, settings: Settings) -> Config:
     """The whole config: a recipe of lowkey's, then the user's recipe file, then `settings`."""
     settings = to_settings(settings)
-    is_file = recipe is not None and recipe not in recipe_names()
-    from_file = read_recipe(recipe) if recipe and is_file else {}
+    from_file = read_recipe(recipe) if recipe and recipe not in recipe_names() else {}
     given = from_file | settings
     name = recipe_name(source, recipe, given)
     base = read_recipe(name)
@@ -54,7 +55,10 @@ def plan(source: Source, recipe: str | os.PathLike[str] | None, settings: Settin
         weights = Path(config.model.weights).expanduser().resolve()
         config = apply_settings(config, {"model.weights": weights})
 
-    _check_applicable(config, settings)
+    # A run's config.toml spells out every setting, also those that nobody asked for.
+    unasked = flatten(Config()) | base if from_file.keys() == flatten(config).keys() else {}
+    asked = {key: value for key, value in from_file.items() if value != unasked.get(key)}
+    _check_applicable(config, asked | settings)
     _check_values(config, source)
     return config
 
@@ -94,8 +98,8 @@ def describe(config: Config) -> str:
     start = "from scratch" if config.model.mode == "scratch" else "fine-tuned"
     flips = "off" if config.augment.flip == "off" else "on (--no-flip for digits and text)"
     return (
-        f"{config.model.name} {start}, {config.train.epochs} epochs of {config.optimizer.name} "
-        f"in batches of {config.train.batch_size}; output decay {beta}; "
+        f"{config.model.name} {start}, {counted(config.train.epochs, 'epoch')} of "
+        f"{config.optimizer.name} in batches of {config.train.batch_size}; output decay {beta}; "
         f"stochastic depth {config.depth.schedule}; mirroring {flips}"
     )
 

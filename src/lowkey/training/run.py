@@ -7,7 +7,6 @@ from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
-import tomli_w
 import torch
 
 from lowkey.console import note
@@ -15,14 +14,16 @@ from lowkey.decay import auto_beta
 from lowkey.devices import keeping_freed_memory, pick_device, repeatable_kernels
 from lowkey.diagnostics.calibration import calibrated_likelihood
 from lowkey.errors import Interrupted, UsageError
-from lowkey.files import write_bytes, write_json, write_text
-from lowkey.runs.folder import CONFIG, FORMAT, ORIGIN, SUMMARY, Run, locked
+from lowkey.files import write_bytes, write_json
+from lowkey.runs.folder import CONFIG, FORMAT, ORIGIN, SUMMARY, Run, locked, write_config
+from lowkey.training.checkpoints import PREVIOUS
 from lowkey.training.config import Config
-from lowkey.training.fitting import Fit, fit_epochs, fit_frozen
+from lowkey.training.fitting import fit_epochs, fit_frozen
+from lowkey.training.learner import check_depth
 from lowkey.training.loop import Loop
 from lowkey.training.results import write_results
 from lowkey.training.settings import apply_settings, from_sections
-from lowkey.training.workbench import Workbench, needs_float32, new_classifier
+from lowkey.training.workbench import Workbench, is_tuned_by_trials, needs_float32, new_classifier
 from lowkey.training.world import ALONE, World
 
 TUNED_FACTORS = (0.0, 1.0, 3.0)  # of Output Decay's "auto", each a whole training
@@ -31,14 +32,18 @@ TUNED_FACTORS = (0.0, 1.0, 3.0)  # of Output Decay's "auto", each a whole traini
 def train_run(config: Config, folder: Path, bench: Workbench, world: World = ALONE) -> Run:
     """Start the run in `folder`, or go on with it. A finished one is left as it is."""
     with ExitStack() as stack:
-        if world.leads:
+
+        def claim() -> bool:
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(folder))
-        if not world.leaders(Run(folder).finished):
+            return not Run(folder).finished
+
+        if world.by_leader(claim):
+            stack.enter_context(torch.inference_mode(False))  # which also turns gradients on
             stack.enter_context(_explained_failures(folder))
             stack.enter_context(repeatable_kernels(pick_device(config.train.device)))
             stack.enter_context(keeping_freed_memory())
-            if config.loss.output_decay == "tune" and config.model.mode == "scratch":
+            if is_tuned_by_trials(config):
                 _tune(config, folder, bench, world)
             else:
                 _train(config, folder, bench, world)
@@ -52,20 +57,17 @@ def stored_config(run: Run) -> Config:
 def _train(config: Config, folder: Path, bench: Workbench, world: World) -> None:
     dataset, splits = bench.dataset(config), bench.splits(config)
     classifier = new_classifier(config, dataset, splits.train, folder)
-    fit: Fit | None = None
-    if config.model.mode != "scratch":
-        _begin(config, folder, dataset.fingerprint, world)
-        fit = fit_frozen(classifier, splits, config)
+    check_depth(classifier.model, config)
+    _begin(config, folder, dataset.fingerprint, world)
+    fit = None if config.model.mode == "scratch" else fit_frozen(classifier, splits, config)
     if config.model.mode != "head":
         settled = apply_settings(config, {"loss.output_decay": fit.beta} if fit else {})
         if needs_float32(classifier):
             settled = apply_settings(settled, {"train.precision": "float32"})
-        loop = Loop(classifier, splits, settled, folder, world)
-        if not fit:  # only now, when nothing can refuse the settings any more
-            _begin(config, folder, dataset.fingerprint, world)
-        fit = fit_epochs(loop, fit)
+        fit = fit_epochs(Loop(classifier, splits, settled, folder, world), fit)
     if fit and world.leads:
         write_results(fit, config, bench.source.name, dataset, splits)
+        (folder / PREVIOUS).unlink(missing_ok=True)
 
 
 def _tune(config: Config, folder: Path, bench: Workbench, world: World) -> None:
@@ -94,8 +96,12 @@ def _validation_likelihood(run: Run) -> float:
 
 def _begin(config: Config, folder: Path, fingerprint: str, world: World) -> None:
     """Record what the run starts from or, if it has started, check that the data is the same."""
-    if not world.leads:
-        return
+    if world.any(world.by_leader(lambda: fingerprint) != fingerprint):
+        raise UsageError("The machines' copies of the data differ in images, labels or classes.")
+    world.by_leader(lambda: _record_origin(config, folder, fingerprint, world.size))
+
+
+def _record_origin(config: Config, folder: Path, fingerprint: str, processes: int) -> None:
     run = Run(folder)
     if run.started:
         if run.origin.get("fingerprint") != fingerprint:
@@ -111,9 +117,9 @@ def _begin(config: Config, folder: Path, fingerprint: str, world: World) -> None
         "versions": {"python": platform.python_version(), **versions},
         "device": str(pick_device(config.train.device)),
         "threads": torch.get_num_threads(),
-        "processes": world.size,
+        "processes": processes,
     }
-    write_text(folder / CONFIG, tomli_w.dumps(asdict(config)))
+    write_config(folder, asdict(config))
     write_json(folder / ORIGIN, origin)
 
 
@@ -126,8 +132,9 @@ def _explained_failures(folder: Path) -> Iterator[None]:
             raise Interrupted(folder) from None
         raise
     except (MemoryError, RuntimeError) as error:
-        # The CPU's allocator raises a plain RuntimeError.
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error):
+        # Only CUDA's allocator has a class for this. The others say it in a RuntimeError.
+        says_so = any(words in str(error) for words in ("CPUAllocator", "out of memory"))
+        if says_so or isinstance(error, MemoryError | torch.OutOfMemoryError):
             raise UsageError(
                 "Out of memory. Try a smaller --batch-size, --image-size or --model."
             ) from error

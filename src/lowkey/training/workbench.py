@@ -50,7 +50,7 @@ class Workbench:
         if splits.val is None and config.model.mode != "head":
             for needs_it, setting in [
                 (config.train.select == "best", "train.select=best"),
-                (config.loss.output_decay == "tune", "--output-decay tune"),
+                (is_tuned_by_trials(config), "--output-decay tune"),
             ]:
                 if needs_it:
                     raise InapplicableError(
@@ -58,6 +58,11 @@ class Workbench:
                         "Raise data.validation, as in --set data.validation=0.1."
                     )
         return splits
+
+
+def is_tuned_by_trials(config: Config) -> bool:
+    """Otherwise `tune` is settled out of fold, by the head."""
+    return config.loss.output_decay == "tune" and config.model.mode == "scratch"
 
 
 def new_classifier(config: Config, dataset: Dataset, train: ImageSet, folder: Path) -> Classifier:

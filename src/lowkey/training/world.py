@@ -1,16 +1,18 @@
 """The processes that share a run under torchrun. A lone process is a world of one."""
 
+import atexit
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from lowkey.console import stderr
+from lowkey.errors import UsageError
 
 T = TypeVar("T")
 
@@ -46,12 +48,21 @@ class World:
         dist.all_reduce(votes)
         return bool(votes)
 
-    def leaders(self, value: T) -> T:
-        """The `value` that the leading process has."""
-        values = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(values)
-        return values[0]
+    def by_leader(self, job: Callable[[], T]) -> T:
+        """The leading process does `job`. All wait for it, and get its result or its refusal."""
+        if self.size == 1:
+            return job()
+        outcome: list[Any] = [None, None]
+        if self.leads:
+            try:
+                outcome[0] = job()
+            except (UsageError, OSError) as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome)
+        if outcome[1]:
+            raise outcome[1]
+        result: T = outcome[0]
+        return result
 
     def wrap(self, model: nn.Module, skips_blocks: bool) -> nn.Module:
         if self.size == 1:
@@ -74,10 +85,18 @@ def join_world() -> Iterator[World]:
         yield ALONE
         return
     # gloo carries the flags that the hosts exchange, so that no step waits for a GPU.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    if not dist.is_initialized():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        atexit.register(_leave)  # not sooner: torch cannot reliably form the group a second time
+    if "cpu:" not in dist.get_backend_config():
+        raise UsageError('lowkey needs a process group with the backend "cpu:gloo,cuda:nccl".')
     stderr.quiet = dist.get_rank() > 0
     try:
         yield World(dist.get_rank(), dist.get_world_size())
     finally:
         stderr.quiet = False
+
+
+def _leave() -> None:
+    if dist.is_initialized():
         dist.destroy_process_group()
