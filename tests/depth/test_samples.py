@@ -77,10 +77,16 @@ def test_a_batch_of_one_image():
     assert {depth.step(0) or torch.equal(block(x), x) for _ in range(10)} == {True, False}
 
 
-def test_channels_last_is_kept():
-    block = Residual(nn.Conv2d(4, 4, 1), activation=nn.ReLU())
+@pytest.mark.parametrize("projects", [False, True])
+def test_channels_last_is_kept_in_both_passes(projects):
+    block = Residual(nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1) if projects else None, nn.ReLU())
     depth = StochasticDepth(block, "fixed:0.3", seed=0, mode="sample")
-    x = torch.randn(5, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    x = torch.randn(5, 4, 3, 3).contiguous(memory_format=torch.channels_last).requires_grad_()
     for _ in range(20):
         depth.step(0)
-        assert block(x).is_contiguous(memory_format=torch.channels_last)
+        results = []
+        for images in (x.contiguous(), x):
+            out = block(images)
+            results.append((out, *torch.autograd.grad(out, images, out.detach())))
+        close(*results)
+        assert all(each.is_contiguous(memory_format=torch.channels_last) for each in results[1])

@@ -5,6 +5,7 @@ Each sample still survives each block independently, at the right rate. But slic
 tensor on the device and fewer copies, and the count takes two values, so kernels stay cached.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,10 +28,10 @@ class Window:
         """The kept samples, and the runs of skipped ones. `dynamic` is for compiled blocks."""
         if self.overhang > 0:
             skipped = self.total - self.count
-            head, middle, tail = x.split([self.overhang, skipped, self.total - self.start])
+            head, middle, tail = _rows(x, self.overhang, skipped, self.total - self.start)
             kept, rest = torch.cat([head, tail]), [middle]
         else:
-            head, kept, tail = x.split([self.start, self.count, -self.overhang])
+            head, kept, tail = _rows(x, self.start, self.count, -self.overhang)
             # Dynamo would guard on a view's base and offset.
             kept, rest = kept.clone() if dynamic else kept, [head, tail]
         if dynamic:
@@ -52,6 +53,18 @@ class Window:
             return argument
         is_shared_attention_mask = argument.shape == (self.total, self.total)
         return argument if is_shared_attention_mask else self.split(argument)[0]
+
+
+def _rows(x: Tensor, *sizes: int) -> Sequence[Tensor]:
+    """`x.split(sizes)`, with a gradient that stays channels-last.
+
+    For an unused part autograd makes zeros in the default layout, and one such part would turn
+    the whole gradient round, at the cost of several copies.
+    """
+    if x.ndim == 4 and x.stride(1) == 1:
+        return [part.movedim(3, 1) for part in x.movedim(1, 3).split(sizes)]
+    parts: Sequence[Tensor] = x.split(sizes)
+    return parts
 
 
 def draw_window(total: int, survival: float, luck: tuple[float, float], fewest: int) -> Window:
