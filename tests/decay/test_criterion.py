@@ -103,6 +103,23 @@ def test_a_criterion_of_ones_own():
     close(loss, mixed(logits, targets, 0.3) + output_decay(logits))
 
 
+@pytest.mark.parametrize("penalty", ["l2", "kl"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("criterion", "binary"),
+    [
+        (lambda z, y: F.binary_cross_entropy_with_logits(z, F.one_hot(y, 200).to(z)), True),
+        (lambda z, y: F.binary_cross_entropy_with_logits(z, torch.full_like(z, 0.5)), True),
+        (lambda z, y: F.cross_entropy(z, y, label_smoothing=0.1), False),
+        (lambda z, y: F.cross_entropy(z, y) + 1e-4 * z.logsumexp(1).square().mean(), False),
+    ],
+)
+def test_sigmoids_are_told_from_a_softmax_in_any_criterion(criterion, binary, dtype, penalty):
+    logits, target = torch.randn(4, 200, dtype=dtype), torch.randint(200, (4,))
+    loss = OutputDecay(criterion, penalty=penalty)(logits, target)
+    close(loss, criterion(logits, target) + output_decay(logits, penalty=penalty, binary=binary))
+
+
 def test_options_stand_in_for_what_a_criterion_hides():
     def hidden(logits, target):
         return F.cross_entropy(logits, target, reduction="sum", ignore_index=0)

@@ -45,7 +45,9 @@ class OutputDecay(nn.Module):
         schedule: How `beta` moves over training. Any but "constant" needs `step(progress)`.
         dim: The class dimension. For torch's cross-entropy it is 1 unless given, and any other
             is moved there, so that `dim=-1` takes (batch, tokens, classes).
-        binary, reduction, ignore_index: Read from the criterion; give them where it hides them.
+        binary: Each logit feeds a sigmoid of its own. Unless given, a criterion that is not
+            torch's is tried on three constant inputs, once, to tell it from a softmax.
+        reduction, ignore_index: Read from the criterion; give them where it hides them.
 
     >>> criterion = OutputDecay(nn.CrossEntropyLoss(), beta=1.0, level=0.0)
     >>> criterion(torch.tensor([[2.0, 2.0]]), torch.tensor([0]))  # ln 2 + 2
@@ -69,6 +71,8 @@ class OutputDecay(nn.Module):
         penalties.check_options(beta, DEFAULT_LEVEL if level == "epoch-mean" else level, penalty)
         if schedule not in SCHEDULES:
             raise ValueError(f"schedule must be one of {tuple(SCHEDULES)}, not {schedule!r}.")
+        if reduction not in (None, "mean", "sum", "none"):
+            raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
         if _is_one_of(criterion, _NOT_ON_LOGITS):
             raise ValueError(
                 "This criterion takes probabilities or their logarithms, and Output Decay acts on "
@@ -78,6 +82,8 @@ class OutputDecay(nn.Module):
         self.beta, self.level, self.penalty, self.schedule = beta, level, penalty, schedule
         self.dim = dim
         self.binary = _is_one_of(criterion, _BINARY) if binary is None else binary
+        is_known = binary is not None or _is_one_of(criterion, _CROSS_ENTROPY)
+        self._has_softmax = True if is_known or (beta != "auto" and penalty != "kl") else None
         self.reduction = reduction or _setting(criterion, "reduction", "mean")
         self.ignore_index = (
             _setting(criterion, "ignore_index", -100) if ignore_index is None else ignore_index
@@ -110,12 +116,17 @@ class OutputDecay(nn.Module):
                 target = target.movedim(dim, 1) if target.ndim == logits.ndim else target
             dim = min(1, logits.ndim - 1)
         dim = penalties.softmax_dim(logits, dim, self.binary)
+        if self._has_softmax is None and dim is not None:
+            self._has_softmax = _ignores_shifts(
+                lambda constant: self.criterion(constant, target, *args, **kwargs), logits
+            )
+        softmax = dim if self._has_softmax else None
         loss = self.criterion(logits, target, *args, **kwargs)
 
         mask = _counted(logits, target, dim, kwargs.get("ignore_index", self.ignore_index))
         logits, mask = penalties.prepare(logits, mask, dim)
-        terms = penalties.penalty_terms(logits, self._level(logits, mask), self.penalty, dim)
-        beta = penalties.strength(self.beta, logits, dim) * self._schedule_factor()
+        terms = penalties.penalty_terms(logits, self._level(logits, mask), self.penalty, softmax)
+        beta = penalties.strength(self.beta, logits, softmax) * self._schedule_factor()
         reduction = kwargs.get("reduction", self.reduction)
         return loss + beta * self._reduce(terms, mask, dim, loss, reduction)
 
@@ -140,7 +151,7 @@ class OutputDecay(nn.Module):
     def _reduce(
         self, terms: Tensor, mask: Tensor | None, dim: int | None, loss: Tensor, reduction: str
     ) -> Tensor:
-        if loss.ndim == 0 and reduction not in ("sum", "batchmean"):
+        if loss.ndim == 0 and reduction != "sum":
             return penalties.masked_mean(terms, mask)
         if mask is not None:
             terms = terms.where(mask, 0)
@@ -151,7 +162,7 @@ class OutputDecay(nn.Module):
         elif _is_one_of(self.criterion, _MULTI_LABEL):
             terms = terms.mean(-1)
         if loss.ndim == 0:
-            return terms.sum() / (len(terms) if reduction == "batchmean" else 1)
+            return terms.sum()
         if loss.numel() != terms.numel() and loss.shape != terms.shape[: loss.ndim]:
             raise ValueError(
                 f"A loss of shape {tuple(loss.shape)} has no value for each sample or position."
@@ -197,6 +208,14 @@ def _counted(logits: Tensor, target: Any, dim: int | None, ignored: int | None) 
     if ignored < 0 and not target.dtype.is_signed:
         return None  # in uint8, -100 would stand for class 156
     return target.ne(ignored).reshape(shape)
+
+
+@torch.no_grad()
+def _ignores_shifts(loss: Callable[[Tensor], Tensor], logits: Tensor) -> bool:
+    """A softmax is the same when a number is added to every logit, and a sigmoid is not."""
+    zero, *shifted = (loss(torch.full_like(logits, value)).mean() for value in (0, -2, 2))
+    torch.clear_autocast_cache()  # a criterion's weights, cast here, would get no gradient
+    return all(torch.allclose(each, zero, rtol=0.05, equal_nan=True) for each in shifted)
 
 
 def _is_one_of(criterion: object, kinds: tuple[object, ...]) -> bool:
