@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -89,6 +91,18 @@ def test_a_checkpoint_is_tested_with_its_scale(fit, tmp_path):
     fresh, _, trainer = fit(seed=1, train=False)
     (result,) = trainer.test(fresh, LOADER, ckpt_path=tmp_path / "0/epoch=1.ckpt")
     assert result["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_teacher_is_never_taken_for_part_of_the_network(fit):
+    module, callback, trainer = fit(train=False, max_epochs=1)
+    module.teacher = copy.deepcopy(module.model).eval()
+    expected = module.teacher(X)
+    with pytest.raises(ValueError, match="submodule='model'"):
+        trainer.fit(module, LOADER)
+    callback.submodule = "model"
+    trainer.fit(module, LOADER)
+    assert callback.depth.death_rates == [0.125, 0.25, 0.375, 0.5]
+    close(module.teacher(X), expected, rtol=0, atol=0)
 
 
 def test_an_endless_fit_is_refused(fit):

@@ -6,6 +6,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lowkey.depth import Schedule, StochasticDepth
 from lowkey.depth.attachment import gated_blocks
+from lowkey.depth.discovery import survey
 
 
 class StochasticDepthCallback(Callback):
@@ -13,20 +14,33 @@ class StochasticDepthCallback(Callback):
 
     Checkpoints hold its state, so `fit(ckpt_path=...)` resumes the draws exactly. The module stays
     attached after `fit`, to match those checkpoints; `callback.depth.remove()` makes it plain.
+
+    `submodule` names the network to act on, and "" the whole module. It is needed where several
+    of the module's children have blocks, since one of them may be a teacher or an average.
     """
 
     depth: StochasticDepth
 
-    def __init__(self, schedule: str | Schedule = "fixed", **options: Any) -> None:
+    def __init__(
+        self, schedule: str | Schedule = "fixed", *, submodule: str | None = None, **options: Any
+    ) -> None:
         self.schedule = schedule
+        self.submodule = submodule
         self.options = options
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if hasattr(self, "depth") and self.depth.model is pl_module and self.depth.attached:
+        if (
+            hasattr(self, "depth")
+            and self.depth.attached
+            and self.depth.model in pl_module.modules()
+        ):
             return
         # Lightning calls this hook later still, but wants it to be safe to call again.
         pl_module.configure_model()
-        self.depth = StochasticDepth(pl_module, self.schedule, **self.options)
+        if self.submodule is None:
+            _check_one_network(pl_module)
+        model = pl_module.get_submodule(self.submodule or "")
+        self.depth = StochasticDepth(model, self.schedule, **self.options)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not gated_blocks(pl_module):
@@ -55,6 +69,16 @@ class StochasticDepthCallback(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.depth.load_state_dict(state_dict)
+
+
+def _check_one_network(module: LightningModule) -> None:
+    owners = list(dict.fromkeys(name.partition(".")[0] for name in survey(module).blocks))
+    if len(owners) > 1:
+        raise ValueError(
+            f"There are residual blocks in {', '.join(owners)}. Name the network that is trained, "
+            f"as in StochasticDepthCallback(submodule={owners[0]!r}), or pass submodule='' if "
+            "they are parts of one."
+        )
 
 
 def _progress(trainer: Trainer, batch: int) -> float:
