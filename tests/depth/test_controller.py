@@ -313,3 +313,34 @@ def test_bad_progress(network, progress, message):
     depth.step(0.5)
     with pytest.raises(ValueError, match=message):
         depth.step(progress)
+
+
+@pytest.mark.parametrize("mode", ["batch", "sample"])
+@pytest.mark.parametrize(
+    "mistake", [{}, {"ends": "first"}, {"shortcut": None}, {"activation": None}]
+)
+def test_a_wrong_description_of_a_block_stops_the_first_pass(mistake, mode):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.skip = nn.Linear(8, 8), nn.Linear(8, 8)
+            self.norm, self.act = nn.BatchNorm1d(8), nn.ReLU(inplace=True)
+            nn.init.ones_(self.norm.bias)
+
+        def forward(self, x):
+            return self.act(self.skip(x) + self.norm(self.first(x)))
+
+    register_adapter(Block, **{"ends": "norm", "shortcut": "skip", "activation": "act", **mistake})
+    block, x = Block(), torch.randn(4, 8)
+    plain = copy.deepcopy(block)
+    StochasticDepth(block, "fixed:0", mode=mode).step(0)
+    if mistake:
+        with pytest.raises(ValueError, match="as it was registered"):
+            block(x)
+    else:  # the check leaves no trace
+        with torch.autocast("cpu"):
+            outputs = block(x), plain(x)
+        sum(outputs).sum().backward()
+        close(*outputs)
+        close(block.state_dict(), plain.state_dict())
+        close(block.first.weight.grad, plain.first.weight.grad)

@@ -32,7 +32,9 @@ def test_ranks_skip_alike_and_learn_the_same_under_every_setting(ranks, setting,
         assert first["moved"] == first["alive"]
     else:  # the smaller batch at times keeps no sample where the larger keeps some
         small, large = (torch.tensor(rank["shares"]) for rank in (first, second))
-        assert ((small == 0) & (large > 0)).any() and not first["moved"][0][-1]
+        assert ((small == 0) & (large > 0)).any()
+        assert ((large == 0) & torch.tensor(first["alive"])).any()  # and at times neither keeps any
+        assert first["moved"] == (large > 0).tolist()
     if mode == "batch" and setting != "static":
         torch.testing.assert_close(first["weights"], ranks[0]["find-unused", mode]["weights"])
 

@@ -109,16 +109,46 @@ def test_an_update_that_was_skipped_leaves_no_trace():
     assert torch.equal(before, block.branch.weight)
 
 
+@pytest.mark.parametrize("gradients", [False, True])
+def test_an_evaluation_before_the_update_leaves_a_dead_block_alone(gradients):
+    block = Residual(nn.Linear(8, 8))
+    depth = StochasticDepth(block, lambda position, progress: progress)
+    optimizer = SGD(block.parameters())
+    for progress in (0, 1):
+        before = block.branch.weight.clone()
+        depth.step(progress)
+        optimizer.zero_grad(set_to_none=False)
+        block.train()(torch.ones(1, 8, requires_grad=True)).sum().backward()
+        with torch.set_grad_enabled(gradients):
+            block.eval()(torch.ones(1, 8))
+        optimizer.step()
+        assert torch.equal(before, block.branch.weight) == (progress == 1)
+
+
+def test_a_gradient_from_eval_mode_outlasts_a_dead_pass():
+    block = Residual(nn.Linear(8, 8))
+    depth = StochasticDepth(block, "fixed:0.99", seed=0, scaling="train")
+    depth.step(0)
+    assert depth.alive == [False]
+    for training in (False, True):
+        block.train(training)(torch.ones(1, 8, requires_grad=True)).sum().backward()
+    SGD(block.parameters()).step()
+    close(block.branch.bias.grad, torch.ones(8))
+
+
 def test_real_gradients_are_never_discarded():
     shared = nn.Linear(8, 8)
     model = nn.Sequential(shared, Residual(shared), Residual(nn.Linear(8, 8)))
     optimizer = SGD(model.parameters())
-    StochasticDepth(model, lambda position, progress: 1 - progress / 2).step(0)
+    depth = StochasticDepth(model, lambda position, progress: 1 - progress / 2)
+    depth.step(0)
     loss_of(model).backward()
     optimizer.step()
     assert shared.weight in optimizer.state and model[2].branch.weight not in optimizer.state
+    depth.step(1)
     loss_of(model.eval()).backward()  # as in fine-tuning with frozen statistics
-    optimizer.step()
+    with pytest.warns(RuntimeWarning, match="eval mode"):
+        optimizer.step()
     assert model[2].branch.weight in optimizer.state
 
 

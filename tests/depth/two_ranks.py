@@ -56,8 +56,8 @@ def train(rank, setting, mode):
         optimizer.zero_grad(set_to_none=step % 2 == 0)
         if setting != "static":  # which has no accumulation in its first step
             with wrapped.no_sync():
-                wrapped(torch.randn(4, 4)).square().mean().backward()
-        wrapped(torch.randn(2 + 4 * rank, 4)).square().mean().backward()
+                wrapped(torch.randn(2, 4)).square().mean().backward()
+        wrapped(torch.randn(2 + 2 * rank, 4)).square().mean().backward()
         optimizer.step()
         after = [block.branch[0].weight for block in model.blocks]
         record["moved"].append([not torch.equal(*pair) for pair in zip(before, after, strict=True)])

@@ -22,6 +22,7 @@ SURVIVAL = "lowkey_survival"  # the buffer that scales a branch in evaluation
 STEP_ADVICE = "Call depth.step(progress) before every training batch."
 MAX_PASSES = 256  # on one draw; far beyond what gradient accumulation needs
 MAX_PASSES_WITHOUT_GRADIENTS = 4  # as when BatchNorm's statistics are estimated afresh
+FEW_SAMPLES = 8  # for a rank to keep so many where another keeps none takes 3.5 times its batch
 
 _calls = itertools.count(1)
 _evaluation_lock = threading.RLock()  # a served model must not see another thread's swapped weights
@@ -31,22 +32,22 @@ _evaluation_lock = threading.RLock()  # a served model must not see another thre
 class Usage:
     """Whether a branch has earned a gradient since the optimizer last stepped."""
 
-    ran: bool = True  # in the latest pass
+    ran: bool | None = True  # in the latest pass; None where only the gradients can tell
     idle: bool = False  # in all passes since the last update
     updated: bool = True
-    evaluated: bool = False  # a block in eval mode may be training too, outside the gate's sight
+    evaluated: bool = False  # the latest pass was in eval mode
     updates: int = 0  # on the current draw
 
-    def note_pass(self, ran: bool) -> None:
-        self.ran, self.idle = ran, not ran and (self.idle or self.updated)
-        self.updated = self.evaluated = False
+    def note_pass(self, ran: bool | None, evaluated: bool = False) -> None:
+        self.ran, self.idle = ran, ran is False and (self.idle or self.updated)
+        self.updated, self.evaluated = False, evaluated
 
     def note_update(self) -> None:
         self.updates += not self.updated
         self.updated = True
 
     def is_dead(self, parameters: list[nn.Parameter]) -> bool:
-        if self.ran or self.evaluated:
+        if self.ran:
             return False
         # What an earlier batch left may have been zeroed since, as after a skipped update.
         return self.idle or not any(p.grad is not None and p.grad.any() for p in parameters)
@@ -76,7 +77,7 @@ class Gate:
     passes_without_gradients: int = 0
     share_run: float = 1.0
     first_call: int = 0
-    ranks_checked: bool = False
+    is_checked: bool = False
     usage: Usage = field(default_factory=Usage)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -109,7 +110,8 @@ class Gate:
         recomputing = self.guard.enter(block)
         self.first_call = self.first_call or next(_calls)
         if not block.training or (self.luck is None and not torch.is_grad_enabled()):
-            self.usage.evaluated = True
+            if torch.is_grad_enabled():  # a block in eval mode may be training too
+                self.usage.note_pass(None, evaluated=True)
             if self.scales_training:
                 return self._run(block, 1.0, [], x, args, kwargs)
             with _evaluation_lock:
@@ -120,15 +122,22 @@ class Gate:
             self.passes_without_gradients = 0
         else:
             self._check_pass(x)
+        if not self.is_checked:
+            distributed.check_same_draw((self.rate, self.luck))
+            if self.adapter.is_users:
+                self._check_adapter(block, x, args, kwargs)
+            self.is_checked = True
 
         window = None
         runs = self.alive
+        is_certain = True
         if runs and self.per_sample:
             window = draw_window(len(x), 1 - self.rate, self.luck, self.fewest_samples)
             self.share_run = window.count / max(1, len(x))
             runs = window.count > 0
-        # Another rank, with a larger batch, may have kept a sample where this one kept none.
-        self.usage.note_pass(runs or (self.alive and distributed.is_active()))
+            # Among few samples, one rank may keep none and another some. Their gradient is shared.
+            is_certain = window.count >= FEW_SAMPLES or not distributed.is_active()
+        self.usage.note_pass(runs if is_certain else None)
         if not runs:
             return self._bypass(block, x)
         scale = 1 / (1 - self.rate) if self.scales_training else 1.0
@@ -155,9 +164,25 @@ class Gate:
                 RuntimeWarning,
                 stacklevel=1,
             )
-        if not self.ranks_checked:
-            self.ranks_checked = True
-            distributed.check_same_draw((self.rate, self.luck))
+
+    @torch.no_grad()
+    def _check_adapter(
+        self, block: nn.Module, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """If a block is as described, multiplying its branch by 0 is the same as skipping it."""
+        in_eval_mode: list[Swap] = [
+            (vars(part), "training", False) for part in block.modules() if "training" in vars(part)
+        ]
+        with swapped(in_eval_mode + scale_swaps(block, self.adapter, self.tied, 0.0)):
+            out = self.plain_class.forward(block, x.clone(), *args, **kwargs)
+            skipped = self._bypass(block, x)
+        torch.clear_autocast_cache()  # weights that were cast here would get no gradient
+        fits = isinstance(out, Tensor) and out.shape == skipped.shape
+        if not fits or ((out - skipped).abs() > 0.02 * skipped.abs().max()).any():
+            raise ValueError(
+                f"{type(block).__name__} does not compute activation(shortcut(x) + branch(x)) as "
+                "it was registered. Check ends=, shortcut=, activation= and when=."
+            )
 
     def _run(
         self,
