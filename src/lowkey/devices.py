@@ -38,8 +38,8 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def inference_batch_size(pixels: int, device: torch.device) -> int:
-    """For images of that many pixels. On a CPU, few enough that activations stay in its cache."""
-    return max(1, min(64, 300_000 // pixels) if device.type == "cpu" else 2_000_000 // pixels)
+    """For images of that many pixels. A CPU repacks the weights for each batch, but has a cache."""
+    return max(1, min(64, 1_000_000 // pixels) if device.type == "cpu" else 4_000_000 // pixels)
 
 
 def synchronize(device: torch.device) -> None:

@@ -57,7 +57,8 @@ def test_other_pixels_precision_or_weights_are_computed_afresh(model):
 
 def test_a_damaged_piece_is_computed_again(model, tmp_path):
     before = extract(model, random_images())
-    [piece] = tmp_path.glob("features/*/4.safetensors")
-    piece.write_bytes(piece.read_bytes()[:200])
+    piece = max(tmp_path.glob("features/*/*"), key=lambda path: path.stat().st_size)
+    content = piece.read_bytes()
+    piece.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     assert torch.equal(extract(model, random_images()), before)
     assert len(model.seen) == 14

@@ -69,14 +69,9 @@ def evaluate(
     device: Device = "auto",
 ) -> None:
     """Score a finished run on labelled images."""
-    from lowkey.devices import keeping_freed_memory
     from lowkey.runs.classifier import load
 
-    classifier = load(run, device)
-    with keeping_freed_memory():
-        scores = classifier.evaluate(
-            data, split, path_column=path_column, label_column=label_column
-        )
+    scores = load(run, device).evaluate(data, split, path_column, label_column)
     if as_json:
         print(json.dumps(scores))
     else:

@@ -1,4 +1,4 @@
-"""Faster float32 inference for transformers on x86 processors."""
+"""Faster float32 inference with the same outputs."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -6,7 +6,22 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torch.overrides import TorchFunctionMode
+
+
+def fold_norms(model: nn.Module) -> nn.Module:
+    """Fold, in place, each BatchNorm of an eval-mode `model` into the convolution before it."""
+    for layers in model.modules():
+        if type(layers) is nn.Sequential:
+            for index in range(len(layers) - 1):
+                conv, norm = layers[index], layers[index + 1]
+                if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                    layers[index], layers[index + 1] = fuse_conv_bn_eval(conv, norm), nn.Identity()
+    if next(model.parameters()).device.type == "cpu":
+        model.to(memory_format=torch.channels_last)
+    return model
 
 
 def fast_linear_layers(device: torch.device) -> AbstractContextManager[object]:

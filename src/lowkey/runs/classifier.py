@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,12 +23,11 @@ from lowkey.data.listing import SPLIT_WORDS
 from lowkey.data.loading import Dataset, load_images
 from lowkey.data.sources import open_source
 from lowkey.data.view import View
-from lowkey.devices import inference_batch_size, pick_device
+from lowkey.devices import inference_batch_size, keeping_freed_memory, pick_device
 from lowkey.diagnostics.metrics import score
 from lowkey.errors import UsageError
 from lowkey.files import write_bytes, write_json
-from lowkey.models.folding import fold_norms
-from lowkey.models.inference import fast_linear_layers
+from lowkey.models.inference import fast_linear_layers, fold_norms
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
 from lowkey.runs.folder import MODEL, WEIGHTS, Run, read_json
@@ -59,12 +59,13 @@ class Classifier:
         """
         items: list[Any] = [inputs] if self._is_one_picture(inputs) else list(inputs)  # type: ignore[arg-type]
         rows = []
-        for index, result in enumerate(self.predict_each(items)):
-            if isinstance(result, str):
-                item = items[index]
-                name = item if isinstance(item, str | os.PathLike) else f"input {index}"
-                raise UnreadableImageError(f"Cannot read {name}: {result}.")
-            rows.append(result)
+        with keeping_freed_memory() if len(items) > self._batch_size else nullcontext():
+            for index, result in enumerate(self.predict_each(items)):
+                if isinstance(result, str):
+                    item = items[index]
+                    name = item if isinstance(item, str | os.PathLike) else f"input {index}"
+                    raise UnreadableImageError(f"Cannot read {name}: {result}.")
+                rows.append(result)
         return torch.stack(rows) if rows else torch.empty(0, len(self.classes))
 
     def predict_each(self, inputs: Iterable[Picture]) -> Iterator[Tensor | str]:
@@ -88,7 +89,8 @@ class Classifier:
         dataset = load_images(source, self.view, splits=[split]).with_classes(self.classes)
         note_skipped(dataset)
         images = dataset.splits[split]
-        scores = self.score(self.logits(images), images.labels)
+        with keeping_freed_memory():
+            scores = self.score(self.logits(images), images.labels)
         return {"split": split if source.is_split else "all", **scores, "skipped": dataset.skipped}
 
     def score(self, logits: Tensor, labels: Tensor) -> dict[str, float]:

@@ -53,14 +53,13 @@ def load_checkpoint(folder: Path) -> dict[str, Any] | None:
 
 
 @contextmanager
-def stop_requests() -> Iterator[list[int]]:
-    """Yield a list that collects SIGINT and SIGTERM, which would otherwise strike mid-step."""
-    received: list[int] = []
+def stop_requests(received: list[int]) -> Iterator[None]:
+    """Collect SIGINT and SIGTERM in `received`, since they would otherwise strike mid-step."""
     numbers = (signal.SIGINT, signal.SIGTERM)
     is_main = threading.current_thread() is threading.main_thread()  # no other may set handlers
     before = {n: signal.signal(n, lambda n, _: received.append(n)) for n in numbers if is_main}
     try:
-        yield received
+        yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -2,10 +2,8 @@
 
 import hashlib
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
-import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -13,11 +11,10 @@ from torch import Tensor
 from lowkey.console import progress_bar
 from lowkey.data.augment import normalize
 from lowkey.data.images import ImageSet
-from lowkey.files import cache_folder, replacing
+from lowkey.devices import inference_batch_size
+from lowkey.files import cache_folder, write_bytes
 from lowkey.models.inference import fast_linear_layers
 
-CPU_BATCH_PIXELS = 1_000_000  # more than for a CNN: oneDNN repacks the weights for every batch
-ACCELERATOR_BATCH_PIXELS = 5_000_000
 PIECE_IMAGES = 2048  # the most that an interruption loses
 
 
@@ -45,14 +42,14 @@ def extract_features(
 
     known: dict[int, Tensor] = {}
     for path in sorted(folder.glob("*.safetensors")):
-        with suppress(safetensors.SafetensorError):  # a damaged piece is computed again
-            piece = safetensors.torch.load_file(path)
+        content = path.read_bytes()
+        if path.name == _name_of(content):  # a damaged piece is computed again
+            piece = safetensors.torch.load(content)
             known.update(zip(piece["rows"].tolist(), piece["features"], strict=True))
 
     rows = images.rows.tolist()
     missing = [position for position, row in enumerate(rows) if row not in known]
-    pixels = CPU_BATCH_PIXELS if device.type == "cpu" else ACCELERATOR_BATCH_PIXELS
-    batch_size = max(1, pixels // images.take(torch.tensor([0]))[0, 0].numel())
+    batch_size = inference_batch_size(images.take(torch.tensor([0]))[0, 0].numel(), device)
     with (
         progress_bar("Computing features", len(missing)) as advance,
         torch.no_grad(),
@@ -68,6 +65,10 @@ def extract_features(
                 advance(len(batch))
             piece = {"rows": part.rows, "features": torch.cat(outputs).cpu()}
             known.update(zip(part.rows.tolist(), piece["features"], strict=True))
-            with replacing(folder / f"{int(part.rows[0])}.safetensors") as scratch:
-                safetensors.torch.save_file(piece, scratch)
+            content = safetensors.torch.save(piece)
+            write_bytes(folder / _name_of(content), content)
     return torch.stack([known[row] for row in rows])
+
+
+def _name_of(content: bytes) -> str:
+    return f"{hashlib.sha256(content).hexdigest()[:32]}.safetensors"

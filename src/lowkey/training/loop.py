@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -65,23 +64,27 @@ class Loop:
         self.images = splits.train.to(self.device)
         self.tally = Tally(splits.train.labels, self.device)
         self.history = History(flatten(config))
+        self.stop_signals: list[int] = []
         self.saved_at, self.saving_took = time.monotonic(), 0.0
 
     def run(self) -> History:
         self._restore()
         epochs = self.config.train.epochs
-        with stop_requests() as stop:
+        with stop_requests(self.stop_signals):
             while (epoch := len(self.history.metrics)) < epochs:
-                self._train_epoch(epoch, lambda: self.world.any(bool(stop)))
+                self._train_epoch(epoch)
                 self._end_epoch(epoch)
                 is_cheap = self.saving_took < CHECKPOINT_SHARE * (time.monotonic() - self.saved_at)
                 if is_cheap or epoch + 1 == epochs:
                     self._save()
-            if self.world.any(bool(stop)):
+            if self._must_stop():
                 raise Interrupted(self.folder)
         return self.history
 
-    def take_step(self, indices: Tensor, on_device: Tensor, epoch: int) -> None:
+    def _must_stop(self) -> bool:
+        return self.world.any(bool(self.stop_signals))
+
+    def _take_step(self, indices: Tensor, on_device: Tensor, epoch: int) -> None:
         learner, world = self.learner, self.world
         own = indices[world.share(len(indices))]
         images, mixed = self.augment(
@@ -92,7 +95,7 @@ class Loop:
             self.history.expected_depth += 1 - fmean(learner.depth.death_rates)
             self.history.realized_depth += fmean(learner.depth.shares_run)
 
-    def _train_epoch(self, epoch: int, must_stop: Callable[[], bool]) -> None:
+    def _train_epoch(self, epoch: int) -> None:
         started = time.perf_counter()
         steps, train = self.learner.steps_per_epoch, self.config.train
         order = torch.randperm(len(self.images), generator=stream(train.seed, "order", epoch))
@@ -102,14 +105,14 @@ class Loop:
         with progress_bar(f"Epoch {epoch + 1}/{train.epochs}", steps) as advance:
             advance(done)
             for indices, on_device in list(batches)[done:]:
-                stopping = must_stop()
+                stopping = self._must_stop()
                 if stopping or time.monotonic() - self.saved_at > train.checkpoint_seconds:
                     self._count_time(started)
                     self._save()
                     started = time.perf_counter()
                 if stopping:
                     raise Interrupted(self.folder)
-                self.take_step(indices, on_device, epoch)
+                self._take_step(indices, on_device, epoch)
                 advance(1)
         self._count_time(started)
 
@@ -127,7 +130,6 @@ class Loop:
             "learning_rate": learner.learning_rate,
             "seconds": history.seconds,
             "images": len(self.images),
-            "train": self.tally.end_epoch(),
         }
         if self.splits.val:
             row["val"] = self._evaluate(self.splits.val)
@@ -135,6 +137,7 @@ class Loop:
             self._evaluate(self.splits.train.subset(torch.arange(2)))
         if self.splits.test and config.track_test:
             row["test"] = self._evaluate(self.splits.test)
+        row["train"] = self.tally.end_epoch()  # only now, since a stop may cut evaluation short
         if learner.depth:
             row["depth"] = {
                 "death_rates": learner.depth.death_rates,
@@ -157,9 +160,15 @@ class Loop:
 
     def _evaluate(self, images: ImageSet) -> dict[str, float]:
         self.learner.model.eval()
-        own = images.subset(torch.arange(len(images))[self.world.share(len(images))])
-        logits = self.classifier.logits(own, self.learner.model)
-        logits = self.world.gather(logits, len(images))
+        parts = []
+        for rows in torch.arange(len(images)).split(4 * self.config.train.batch_size):
+            if self._must_stop():
+                self._save()
+                raise Interrupted(self.folder)
+            own = images.subset(rows[self.world.share(len(rows))])
+            logits = self.classifier.logits(own, self.learner.model)
+            parts.append(self.world.gather(logits, len(rows)))
+        logits = torch.cat(parts)
         if not logits.isfinite().all():
             raise self._diverged()
         return score(logits, images.labels) | output_statistics(logits, images.labels)
