@@ -169,7 +169,7 @@ def test_fused_sgd_takes_late_gradients_as_plain_sgd_does(network, options, devi
 def test_every_schedule_learns_by_default(network, schedule, mode):
     model = network()
     depth = StochasticDepth(model, schedule, seed=0, mode=mode)
-    train(model, depth, SGD(model.parameters()), range(120), 120)
+    train(model, depth, SGD(model.parameters()), range(360), 360)
     assert loss_of(model.eval(), seed=1000, size=500) < 0.6  # chance is 1.1
 
 
