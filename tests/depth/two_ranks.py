@@ -6,6 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
+import torch._dynamo  # before the group is formed, or its threads outlive it and can abort the exit
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel

@@ -138,3 +138,24 @@ def test_sigterm_saves_and_the_run_resumes(shapes_folder, tmp_path, processes):
     torch.testing.assert_close(
         weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=0
     )
+
+
+THREADS_AT_EXIT = """
+import atexit, pathlib, sys
+import lowkey
+
+def report():
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    print(f"gloo threads: {sum('gloo' in name for name in names)}.")
+
+atexit.register(report)
+lowkey.train(sys.argv[1], out=sys.argv[2], model="resnet8", depth="fixed", epochs=1)
+report()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
+def test_no_thread_of_the_group_lives_into_shutdown(shapes_folder, tmp_path):
+    (script := tmp_path / "script.py").write_text(THREADS_AT_EXIT)
+    output = finish(start(shapes_folder, tmp_path / "run", processes=2, program=[script]))
+    assert output.count("gloo threads: ") == 4 and output.count("gloo threads: 0.") == 2, output

@@ -1,6 +1,7 @@
 """The processes that share a run under torchrun. A lone process is a world of one."""
 
 import atexit
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -86,6 +87,9 @@ def join_world() -> Iterator[World]:
         return
     # gloo carries the flags that the hosts exchange, so that no step waits for a GPU.
     if not dist.is_initialized():
+        # Optimizers import this. Imported after the group is formed, it keeps the group's threads
+        # alive into the interpreter's shutdown, where they can abort the process.
+        importlib.import_module("torch._dynamo")
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         atexit.register(_leave)  # not sooner: torch cannot reliably form the group a second time
     if "cpu:" not in dist.get_backend_config():
