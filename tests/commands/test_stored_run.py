@@ -1,20 +1,34 @@
-"""Runs that the first release wrote, one finished and one interrupted. Never regenerate them."""
+"""Runs and a study as earlier releases wrote them. Never regenerate them."""
 
+import json
 import shutil
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tomli_w
 import torch
+from typer.testing import CliRunner
 
 import lowkey
+from lowkey.cli import app
 from lowkey.report.page import write_report
 from lowkey.runs.folder import Run
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.fixture
 def stored(tmp_path):
     return Path(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "stored"))
+
+
+@pytest.fixture
+def curved(tmp_path):
+    return Path(shutil.copytree(Path(__file__).with_name("format-2"), tmp_path / "curved"))
 
 
 def test_a_finished_run_predicts_and_reports(stored):
@@ -33,3 +47,65 @@ def test_an_interrupted_run_ends_as_the_finished_one_did(stored, capsys):
     finished = lowkey.load(stored / "finished", "cpu")
     weights = resumed.model.state_dict(), finished.model.state_dict()
     torch.testing.assert_close(*weights, atol=1e-3, rtol=0)
+
+
+def test_a_run_with_a_curve_predicts_and_reports(curved):
+    classifier = lowkey.load(curved / "finished", "cpu")
+    with np.load(curved / "data.npz") as data:
+        probabilities = classifier.predict(data["x_test"])
+        np.testing.assert_allclose(probabilities, data["probabilities"], atol=1e-4)
+    page = write_report([curved / "finished"]).read_text("utf-8")
+    assert f"→ {classifier.summary['test']['nll']:.3f}" in page
+
+
+@pytest.mark.slow
+def test_a_study_reports_and_is_extended_without_training_again(stored):
+    study = stored / "study"
+    assert "output-decay=auto" in write_report([study]).read_text("utf-8")
+    before = json.loads((study / "results.json").read_bytes())["arms"]
+    assert "2 runs, 0 of them still to train" in command("resume", study).stderr
+    after = json.loads((study / "results.json").read_bytes())["arms"]
+    for old, new in zip(before, after, strict=True):
+        for name in ("accuracy", "ece", "uncalibrated_ece", "val_accuracy", "seconds"):
+            assert new["metrics"][name] == pytest.approx(old["metrics"][name])
+
+    flags = "--model quicknet2 --image-size 8 --epochs 2 --per-class 4 --set data.validation=20"
+    flags += " --vary output-decay=off,auto --device cpu --seeds 2"
+    result = command("compare", *flags.split(), "--out", study)
+    assert result.exit_code == 0 and "4 runs, 2 of them still to train" in result.stderr
+
+
+def edit(path, changes):
+    """Change a file's keys as a person might. None takes the key out."""
+    loads, dumps = json.loads, json.dumps
+    if path.suffix == ".toml":
+        loads, dumps = tomllib.loads, tomli_w.dumps
+    content = loads(path.read_text("utf-8")) | changes
+    path.write_text(dumps({k: v for k, v in content.items() if k not in changes or v is not None}))
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "arguments", "cause"),
+    [
+        ("finished/summary.json", {"classes": None}, "report finished", "no 'classes'"),
+        ("finished/summary.json", {"test": 3}, "resume finished", "finished"),
+        ("finished/summary.json", {"format": None}, "predict finished .", "no 'format'"),
+        ("finished/config.toml", {"data": None}, "report finished", "no 'data'"),
+        ("finished/evidence.json", {"features": {}}, "report finished", "no 'points'"),
+        ("finished/model.json", {"temperature": -1}, "predict finished .", "above 0"),
+        ("finished/model.json", {"classes": ["one"]}, "predict finished .", "1 classes"),
+        (
+            "interrupted/run.json",
+            {"fingerprint": None},
+            "resume interrupted --data data.npz",
+            "no 'fingerprint'",
+        ),
+        ("study/results.json", {"arms": None}, "report study", "no 'arms'"),
+    ],
+)
+def test_an_edited_file_is_named(stored, monkeypatch, file, changes, arguments, cause):
+    monkeypatch.chdir(stored)
+    edit(stored / file, changes)
+    result = command(*arguments.split())
+    assert result.exit_code == 2 and "is damaged" in result.stderr and cause in result.stderr
+    assert (stored / file).exists()

@@ -24,7 +24,7 @@ def export(
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a file that is there.")] = False,
 ) -> None:
-    """Write a model that runs without lowkey, with its classes, preprocessing and temperature."""
+    """Write a model that runs without lowkey, with its classes, preprocessing and calibration."""
     extension = out.suffix.lower()[1:] if out else ""
     format = (format or (extension if extension in FORMATS else "onnx")).lower()
     if format in FORMATS and extension in FORMATS and format != extension:

@@ -65,17 +65,24 @@ def describe_scores(split: str, scores: dict[str, Any]) -> str:
     return (
         f"{split}: accuracy {scores['accuracy']:.2%} on {counted(scores['count'], 'image')}, "
         f"calibration error {scores['ece']:.3f} "
-        f"({scores['uncalibrated_ece']:.3f} before the temperature)"
+        f"({scores['uncalibrated_ece']:.3f} before calibration)"
     )
 
 
 def _show(folder: Path, as_json: bool) -> None:
-    from lowkey.runs.folder import REPORT, SUSPECTS, Run
+    from lowkey.runs.folder import SUMMARY, Run, naming_damage
 
     summary = Run(folder).summary
     if as_json:
         print(json.dumps({"path": str(folder), **summary}))
-        return
+    else:
+        with naming_damage(folder / SUMMARY):
+            _say_summary(summary, folder)
+
+
+def _say_summary(summary: dict[str, Any], folder: Path) -> None:
+    from lowkey.runs.folder import REPORT, SUSPECTS
+
     say(f"Trained in {summary['train_seconds']:,.1f} s.")
     if summary["noise_rate"]:
         say(f"About {summary['noise_rate']:.0%} of the labels look wrong.")

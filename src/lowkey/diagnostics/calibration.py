@@ -36,7 +36,7 @@ def fit_calibration(logits: Tensor, labels: Tensor, noise_rate: float = 0.0) -> 
 
     A `noise_rate` above 0, known from a larger set with the same labelling, is kept.
     """
-    margins, labels = _margins(logits, labels)
+    margins, labels = margins_of(logits, labels)
     count, classes = margins.shape
     if not count:
         return Calibration(1.0, noise_rate)
@@ -61,11 +61,11 @@ def calibrated_likelihood(logits: Tensor, labels: Tensor) -> float:
 
     It ranks models fairly whatever their confidence, and however many labels are wrong.
     """
-    margins, _ = _margins(logits, labels)
+    margins, _ = margins_of(logits, labels)
     return _fit(margins, None)[1] / len(margins)
 
 
-def _margins(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def margins_of(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """For a fixed sample of the images: each logit less that of the label, and the label."""
     count = min(MAX_IMAGES, max(1000, MAX_LOGITS // logits.shape[-1]))
     rows = torch.randperm(len(labels), generator=stream(0, "calibration"))[:count]
@@ -73,6 +73,14 @@ def _margins(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     margins = logits - logits.gather(1, labels[:, None])
     finite = margins.isfinite().all(1)
     return margins[finite], labels[finite]
+
+
+def log_likelihood(log_right: Tensor, classes: int, noise_rate: float | Tensor) -> Tensor:
+    """Summed over the last dimension, of labels whose log-probabilities are `log_right`."""
+    if not isinstance(noise_rate, Tensor) and not noise_rate:
+        return log_right.sum(-1)
+    right = log_right.exp()
+    return (right + noise_rate * _shift(right, classes)).log().sum(-1)
 
 
 def _errors_far_from_any_boundary(margins: Tensor) -> float:
@@ -125,21 +133,23 @@ def _log_likelihoods(
     """For each temperature, the log-likelihood and the noise rate; None asks for the best rate."""
     classes = margins.shape[1]
     log_right = torch.stack([-(margins / t).logsumexp(1) for t in temperatures]).double()
-    if noise_rate == 0:
-        return log_right.sum(1), torch.zeros(len(temperatures))
-    right = log_right.exp()
-    shift = (1 - right) / (classes - 1) - right
     if noise_rate is None:
-        rates = _noise_rates(right, shift, ceiling=1 - 1 / classes)
-    else:
-        rates = right.new_full((len(right), 1), noise_rate)
-    return (right + rates * shift).log().sum(1), rates
+        rates = _noise_rates(log_right.exp(), classes)
+        return log_likelihood(log_right, classes, rates), rates
+    rates = log_right.new_full((len(log_right),), noise_rate)
+    return log_likelihood(log_right, classes, noise_rate), rates
 
 
-def _noise_rates(right: Tensor, shift: Tensor, ceiling: float) -> Tensor:
+def _noise_rates(right: Tensor, classes: int) -> Tensor:
     """For each row, the `e` that maximises the concave `sum(log(right + e * shift))`."""
+    shift, ceiling = _shift(right, classes), 1 - 1 / classes
     rates = right.new_full((len(right), 1), ceiling / 2)
     for halving in range(2, 14):
         slope = (shift / (right + rates * shift)).sum(1, keepdim=True)
         rates += slope.sign() * ceiling / 2**halving
     return rates
+
+
+def _shift(right: Tensor, classes: int) -> Tensor:
+    """What a label's probability would gain if every label were wrong."""
+    return (1 - right) / (classes - 1) - right

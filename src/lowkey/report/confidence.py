@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from lowkey.diagnostics.curve import stored_calibration
 from lowkey.diagnostics.metrics import Outcomes, coverage, reliability
 from lowkey.report.blocks import Block, Chart, LeftOut, Table
 from lowkey.report.canvas import GREY, canvas, whole_numbers
@@ -27,10 +28,12 @@ def confidence_blocks(subjects: Sequence[Subject]) -> Iterator[Block]:
     for subject, held_out in runs:
         before, after = held_out.raw.score(), held_out.scaled.score()
         changes = [f"{before[key]:.3f} → {after[key]:.3f}" for key in ("ece", "nll", "brier")]
-        rows.append([subject.label, f"{subject.summary['temperature']:.3g}", *changes])
+        temperature, curve = stored_calibration(subject.summary)
+        exponent = f"{curve.exponent:.2f}" if curve else "–"
+        rows.append([subject.label, f"{temperature:.3g}", exponent, *changes])
     yield Table(
-        "Before → after temperature scaling",
-        ["Run", "Temperature", "ECE", "NLL", "Brier score"],
+        "Before → after calibration",
+        ["Run", "Temperature", "Curve's exponent", "ECE", "NLL", "Brier score"],
         rows,
         "Lower is better. ECE is top-label, over 15 equal bins.",
     )
@@ -56,7 +59,7 @@ def _reliability(runs: Sequence[tuple[Subject, Outcomes]], when: str, meaning: s
     counts.set_xlim(0, 100)
     counts.yaxis.set_major_locator(whole_numbers(2, at_least=2))
     caption = f"{meaning} Points below the diagonal are too sure; larger ones hold more images."
-    return Chart(f"reliability-{when}", f"Reliability {when} temperature scaling", caption, figure)
+    return Chart(f"reliability-{when}", f"Reliability {when} calibration", caption, figure)
 
 
 def _coverage(runs: Sequence[tuple[Subject, Outcomes]]) -> Chart:

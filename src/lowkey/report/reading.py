@@ -29,7 +29,7 @@ class HeldOut:
     names: list[str]
     labels: Tensor
     raw: Outcomes
-    scaled: Outcomes  # after the run's temperature, as `predict` answers
+    scaled: Outcomes  # calibrated, as `predict` answers
     mean_abs_output: float
 
     @property
@@ -59,13 +59,9 @@ class Subject:
         for split in ("test", "val"):
             found = self.run.predictions(split)
             if found is not None and len(found.labels):
-                logits, labels, temperature = (
-                    found.logits,
-                    found.labels,
-                    self.summary["temperature"],
-                )
+                logits, labels = found.logits, found.labels
                 size = output_statistics(logits, labels)["mean_abs_output"]
-                scaled = outcomes(logits, labels, temperature)
+                scaled = outcomes(self.run.calibrated(logits.double()), labels)
                 return HeldOut(
                     split, list(found.names), labels, outcomes(logits, labels), scaled, size
                 )

@@ -1,4 +1,4 @@
-"""A trained model with its classes, its preprocessing and its temperature."""
+"""A trained model with its classes, its preprocessing and its calibration."""
 
 import copy
 import os
@@ -24,6 +24,7 @@ from lowkey.data.loading import Dataset, load_images
 from lowkey.data.sources import open_source
 from lowkey.data.view import View
 from lowkey.devices import inference_batch_size, keeping_freed_memory, pick_device
+from lowkey.diagnostics.curve import Curve, calibrated, stored_calibration
 from lowkey.diagnostics.metrics import score
 from lowkey.errors import UsageError
 from lowkey.files import write_bytes, write_json
@@ -44,6 +45,7 @@ class Classifier:
     path: Path
     device: torch.device
     temperature: float = 1.0
+    curve: Curve | None = None
 
     def __repr__(self) -> str:
         return f"<Classifier {self.spec.name}, {len(self.classes)} classes, in {self.path}>"
@@ -72,7 +74,7 @@ class Classifier:
         """For each input in turn, its probabilities, or the reason why it cannot be read."""
         for batch, errors in decode_batches(inputs, self.view, self._batch_size):
             logits = self._forward(self._folded, batch).cpu()
-            rows = iter((logits / self.temperature).softmax(1))
+            rows = iter(self.calibrated(logits).softmax(1))
             yield from (next(rows) if error is None else error for error in errors)
 
     def evaluate(
@@ -95,7 +97,16 @@ class Classifier:
 
     def score(self, logits: Tensor, labels: Tensor) -> dict[str, float]:
         before = {"uncalibrated_ece": score(logits, labels)["ece"]}
-        return score(logits, labels, self.temperature) | before
+        return score(self.calibrated(logits.double()), labels) | before
+
+    def calibrated(self, logits: Tensor) -> Tensor:
+        """From the model's logits to those whose softmax `predict` returns."""
+        return calibrated(logits, self.temperature, self.curve)
+
+    @property
+    def calibration(self) -> dict[str, Any]:
+        """As every file holds it."""
+        return {"temperature": self.temperature, "curve": self.curve and asdict(self.curve)}
 
     def logits(self, images: ImageSet, model: nn.Module | None = None) -> Tensor:
         """Logits on the CPU, before the temperature. `model` stands in while it is in training."""
@@ -116,7 +127,7 @@ class Classifier:
             "view": asdict(self.view),
             "mean": self.mean,
             "std": self.std,
-            "temperature": self.temperature,
+            **self.calibration,
         }
         write_json(self.path / MODEL, description)
 
@@ -165,9 +176,10 @@ def load(path: Path | str, device: str | torch.device = "auto") -> Classifier:
         with torch.random.fork_rng(devices=[]):
             model = build_model(spec).eval()
         view, mean, std = View(**saved["view"]), tuple(saved["mean"]), tuple(saved["std"])
-        return Classifier(
-            model, spec, saved["classes"], view, mean, std, run.path, target, saved["temperature"]
-        )
+        classes, calibration = saved["classes"], stored_calibration(saved)
+        if len(classes) != spec.classes:
+            raise ValueError(f"it names {len(classes)} classes for {spec.classes} outputs")
+        return Classifier(model, spec, classes, view, mean, std, run.path, target, *calibration)
 
     classifier = run.read(MODEL, described)
     model = classifier.model

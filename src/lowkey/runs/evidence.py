@@ -18,6 +18,7 @@ from lowkey.diagnostics.metrics import outcomes
 from lowkey.diagnostics.suspects import Suspects
 from lowkey.errors import InapplicableError
 from lowkey.files import write_text
+from lowkey.runs.classifier import Classifier
 from lowkey.runs.folder import Run, read_json
 
 FILE = "evidence.json"
@@ -28,35 +29,32 @@ PLOTTED_IMAGES = 1000
 
 
 def save_evidence(
-    folder: Path,
-    model: nn.Module,
-    normalize: Callable[[Tensor], Tensor],
+    classifier: Classifier,
     held_out: ImageSet | None,
     logits: Tensor | None,
     train: ImageSet,
-    suspects: Suspects | None,
-    *,
-    temperature: float,
+    suspects: Suspects,
 ) -> None:
     """`held_out` is the test split, or else the validation split, and `logits` its raw logits.
 
     An analysis that does not apply is stored as the sentence that says why.
     """
+    model = classifier.model
     analyses: dict[str, Callable[[], object]] = {
         "weights": lambda: _weights(model),
-        "active_units": lambda: _active_units(model, normalize, held_out or train, len(train)),
+        "active_units": lambda: _active_units(classifier, held_out or train, len(train)),
         "suspects": lambda: _suspects(train, suspects),
     }
     if held_out and logits is not None:
         analyses["features"] = lambda: _features(model, logits, held_out.labels)
-        analyses["mistakes"] = lambda: _mistakes(held_out, logits, temperature)
+        analyses["mistakes"] = lambda: _mistakes(held_out, classifier.calibrated(logits.double()))
     evidence = {}
     for name, analysis in analyses.items():
         try:
             evidence[name] = analysis()
         except InapplicableError as reason:
             evidence[name] = str(reason)
-    write_text(folder / FILE, json.dumps(evidence, default=Tensor.tolist))
+    write_text(classifier.path / FILE, json.dumps(evidence, default=Tensor.tolist))
 
 
 def load_evidence(folder: Path) -> dict[str, Any]:
@@ -73,16 +71,13 @@ def _weights(model: nn.Module) -> dict[str, object]:
     return {role: histogram._asdict() for role, histogram in weight_histograms(model).items()}
 
 
-def _active_units(
-    model: nn.Module, normalize: Callable[[Tensor], Tensor], images: ImageSet, trained_on: int
-) -> dict[str, object]:
-    if not convolutions(model):
+def _active_units(classifier: Classifier, images: ImageSet, trained_on: int) -> dict[str, object]:
+    if not convolutions(classifier.model):
         raise InapplicableError("The model is not built of convolutions.")
     # The paper takes one image. More steady the figure, while they cost under 1% of one pass.
     indices = _evenly(len(images), min(32, max(1, trained_on // 200)))
-    parameter = next(model.parameters())
-    batch = normalize(images.take(indices)).to(parameter.device, parameter.dtype)
-    return {**active_units(model, batch)._asdict(), "images": len(indices)}
+    batch = classifier.normalize(images.take(indices))
+    return {**active_units(classifier.model, batch)._asdict(), "images": len(indices)}
 
 
 def _features(model: nn.Module, logits: Tensor, labels: Tensor) -> dict[str, object]:
@@ -95,8 +90,8 @@ def _features(model: nn.Module, logits: Tensor, labels: Tensor) -> dict[str, obj
     return {**plane._asdict(), "labels": labels[rows], "projected": projected}
 
 
-def _mistakes(images: ImageSet, logits: Tensor, temperature: float) -> list[dict[str, object]]:
-    result = outcomes(logits, images.labels, temperature)
+def _mistakes(images: ImageSet, logits: Tensor) -> list[dict[str, object]]:
+    result = outcomes(logits, images.labels)
     order = result.confidence.argsort(descending=True, stable=True)
     worst = order[~result.correct[order]][:THUMBNAILS]
     return [
@@ -105,9 +100,7 @@ def _mistakes(images: ImageSet, logits: Tensor, temperature: float) -> list[dict
     ]
 
 
-def _suspects(images: ImageSet, suspects: Suspects | None) -> list[dict[str, object]]:
-    if suspects is None:
-        raise InapplicableError("This run did not rank its labels.")
+def _suspects(images: ImageSet, suspects: Suspects) -> list[dict[str, object]]:
     rows = suspects.indices[:THUMBNAILS].tolist()
     return [_exhibit(images, row, suspects.suggested[rank]) for rank, row in enumerate(rows)]
 

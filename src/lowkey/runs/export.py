@@ -49,7 +49,7 @@ def _metadata(classifier: Classifier) -> dict[str, str]:
             "mean": list(classifier.mean),
             "std": list(classifier.std),
         },
-        "temperature": classifier.temperature,
+        **classifier.calibration,
         "model": asdict(classifier.spec),
     }
     return {key: json.dumps(value) for key, value in facts.items()}
@@ -67,11 +67,11 @@ class _PixelsToProbabilities(nn.Module):
         self.model = copy.deepcopy(classifier.model).cpu()
         self.mean = nn.Buffer(255 * torch.tensor(classifier.mean))
         self.std = nn.Buffer(255 * torch.tensor(classifier.std))
-        self.temperature = classifier.temperature
+        self.calibrated = classifier.calibrated
 
     def forward(self, pixels: Tensor) -> Tensor:
         images = ((pixels.float() - self.mean) / self.std).permute(0, 3, 1, 2)
-        return torch.softmax(self.model(images) / self.temperature, dim=1)
+        return self.calibrated(self.model(images)).softmax(1)
 
 
 def _write_onnx(classifier: Classifier, path: Path) -> None:

@@ -17,12 +17,13 @@ import safetensors.torch
 import tomli_w
 from torch import Tensor
 
+from lowkey.diagnostics.curve import calibrated, stored_calibration
 from lowkey.errors import UsageError, resume_command
 from lowkey.files import write_bytes, write_text
 
 T = TypeVar("T")
 
-FORMAT = 1
+FORMAT = 2
 CONFIG = "config.toml"  # written first
 ORIGIN = "run.json"  # written once the data is loaded
 METRICS = "metrics.jsonl"
@@ -33,7 +34,10 @@ SUMMARY = "summary.json"  # written last
 REPORT = "report.html"
 STUDY = "study.json"  # marks the folder of a study
 _LOCK = ".lock"
-_DAMAGE = (ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError)
+_DAMAGE = (
+    *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError),
+    safetensors.SafetensorError,
+)
 
 
 @dataclass(frozen=True)
@@ -53,10 +57,9 @@ class Run:
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path).expanduser()
-        if self.finished:
-            self._check_format(self.summary)
-        if self.started:
-            self._check_format(self.origin)
+        for name in (SUMMARY, ORIGIN):
+            if (self.path / name).exists():
+                self.read(name, _check_format)
 
     @property
     def started(self) -> bool:
@@ -69,6 +72,11 @@ class Run:
     @property
     def origin(self) -> dict[str, Any]:
         return self.read(ORIGIN, read_json)
+
+    @property
+    def fingerprint(self) -> object:
+        """Of the data that the run began with."""
+        return self.read(ORIGIN, lambda path: read_json(path)["fingerprint"])
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -106,21 +114,27 @@ class Run:
         name = _predictions_file(split)
         return self.read(name, _read_predictions) if (self.path / name).exists() else None
 
+    def calibrated(self, logits: Tensor) -> Tensor:
+        return calibrated(logits, *stored_calibration(self.summary))
+
     def read(self, name: str, parse: Callable[[Path], T]) -> T:
         """`parse` of one of the run's files, with a plain message if it is missing or damaged."""
         if not (self.path / name).is_file():
             raise UsageError(f"{self.path} is not the folder of a whole run: it has no {name}.")
-        try:
+        with naming_damage(self.path / name):
             return parse(self.path / name)
-        except _DAMAGE as error:
-            raise UsageError(f"{self.path / name} is damaged: {error}") from error
 
-    def _check_format(self, content: dict[str, Any]) -> None:
-        if (version := content.get("format")) != FORMAT:
-            raise UsageError(
-                f"{self.path} has run format {version}, and this lowkey reads format {FORMAT}. "
-                "A newer format needs a newer lowkey."
-            )
+
+@contextmanager
+def naming_damage(*paths: Path) -> Iterator[None]:
+    """Around code that relies on what lowkey stored in these files or folders."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except _DAMAGE as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise UsageError(f"{' or '.join(map(str, paths))} is damaged: {cause}") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -187,6 +201,14 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _check_format(path: Path) -> None:
+    if (version := read_json(path)["format"]) not in range(1, FORMAT + 1):
+        raise UsageError(
+            f"{path.parent} has run format {version}, and this lowkey reads up to {FORMAT}. "
+            "A newer format needs a newer lowkey."
+        )
 
 
 def _predictions_file(split: str) -> str:

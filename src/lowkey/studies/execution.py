@@ -83,7 +83,7 @@ def _check_data_unchanged(study: Study, folder: Path, worker: Worker) -> None:
     for run in map(Run, folder.glob("runs/*/seed-*/")):
         if not run.started or (config := stored_config(run)).data.source not in sources:
             continue
-        if run.origin["fingerprint"] != worker.bench(config.data).dataset(config).fingerprint:
+        if run.fingerprint != worker.bench(config.data).dataset(config).fingerprint:
             raise UsageError(
                 f"{config.data.source} has changed since {run.path} began. "
                 "Restore the data, or choose another --out."

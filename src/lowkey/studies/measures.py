@@ -35,11 +35,13 @@ def measure(run: Run, numbering: dict[tuple[str, str], int]) -> Measured:
     scored = run.predictions("test") if summary["test"] else val
     if scored:
         images = np.array([numbering.setdefault((split, n), len(numbering)) for n in scored.names])
-        after = outcomes(scored.logits, scored.labels, summary["temperature"])
+        after = outcomes(run.calibrated(scored.logits.double()), scored.labels)
+        tempered = outcomes(scored.logits, scored.labels, summary["temperature"])
         terms = {
             "accuracy": after.correct,
             "top5_accuracy": after.in_top5,
             "ece": ece_terms(after),
+            "temperature_ece": ece_terms(tempered),
             "uncalibrated_ece": ece_terms(outcomes(scored.logits, scored.labels)),
         }
         for name, values in terms.items():

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lowkey.errors import UsageError
-from lowkey.runs.folder import Run
+from lowkey.runs.folder import Run, naming_damage
 from lowkey.studies import wording
 from lowkey.studies.measures import Measured, measure
 from lowkey.studies.plan import FORMAT, Arm, Study, describe, differing, identify
@@ -16,7 +16,7 @@ from lowkey.studies.statistics import holm_intervals, paired_difference
 from lowkey.studies.tables import make_tables
 from lowkey.training.settings import Settings
 
-COMPARED = ("accuracy", "top5_accuracy", "ece", "uncalibrated_ece", "seconds")
+COMPARED = ("accuracy", "top5_accuracy", "ece", "temperature_ece", "uncalibrated_ece", "seconds")
 _NO_COMPARISON = dict.fromkeys(("difference", "low", "high", "p", "significant"))
 
 Runs = dict[int, Measured]  # by seed
@@ -42,7 +42,8 @@ def collect(study: Study, folder: Path, problems: Sequence[str] = ()) -> dict[st
     finished: dict[str, Runs] = {}
     for (key, seed), job in study.schedule(folder).items():
         if (run := Run(job.folder)).finished:
-            finished.setdefault(key, {})[seed] = measure(run, numbering)
+            with naming_damage(run.path):
+                finished.setdefault(key, {})[seed] = measure(run, numbering)
 
     notes = [*problems, *study.notes]
     groups = {

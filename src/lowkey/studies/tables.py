@@ -20,7 +20,8 @@ class _Metric(NamedTuple):
 _METRICS = {
     "accuracy": _Metric("{split} accuracy, %", 100, "worse", "better"),
     "uncalibrated_ece": _Metric("{split} ECE before the temperature, %", 100, "better", "worse"),
-    "ece": _Metric("{split} ECE after the temperature, %", 100, "better", "worse"),
+    "temperature_ece": _Metric("{split} ECE after the temperature, %", 100, "better", "worse"),
+    "ece": _Metric("{split} ECE after the curve too, %", 100, "better", "worse"),
     "seconds": _Metric("Training time, seconds", 1, "faster", "slower"),
 }
 
@@ -29,13 +30,19 @@ def make_tables(arms: Sequence[ArmResult], paper_unit: str) -> list[Table]:
     splits = {arm["split"] for arm in arms} - {None}
     split = "Validation" if splits == {"val"} else "Held-out" if "val" in splits else "Test"
     tables = _beside_the_paper(arms, paper_unit) if paper_unit else []
+    shown_if = {"temperature_ece": has_temperature, "ece": _has_curve}
     for name, metric in _METRICS.items():
-        if name == "ece" and not any(map(has_temperature, arms)):
+        if name in shown_if and not any(map(shown_if[name], arms)):
             continue
         header = ["Mean ± sd", "Difference (95% CI)", "Reading"]
         rows = [_comparison(arm, name, metric) for arm in arms]
         tables.append(_table(metric.title.format(split=split), header, arms, rows))
     return tables
+
+
+def _has_curve(arm: ArmResult) -> bool:
+    figures = arm["metrics"]
+    return "ece" in figures and figures["ece"]["mean"] != figures["temperature_ece"]["mean"]
 
 
 def _comparison(arm: ArmResult, name: str, metric: _Metric) -> list[str]:

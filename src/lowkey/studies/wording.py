@@ -13,7 +13,7 @@ _OTHER_FINDINGS = {
         "better calibrated before the temperature",
         "worse calibrated before the temperature",
     ),
-    "ece": ("better calibrated after the temperature", "worse calibrated after the temperature"),
+    "ece": ("better calibrated in the end", "worse calibrated in the end"),
     "seconds": ("faster", "slower"),
 }
 

@@ -13,6 +13,7 @@ from lowkey.data.splits import Splits
 from lowkey.decay import auto_beta
 from lowkey.devices import pick_dtype
 from lowkey.diagnostics.calibration import Calibration, fit_calibration
+from lowkey.diagnostics.curve import fit_curve
 from lowkey.diagnostics.suspects import Suspects, suspects_from_logits
 from lowkey.models.registry import build_model
 from lowkey.runs.classifier import Classifier
@@ -103,6 +104,8 @@ def fit_epochs(loop: Loop, head: Fit | None) -> Fit | None:
         # A head has judged every training label, which says more than a small validation set.
         known_noise = head.calibration.noise_rate if head else 0.0
         calibration = fit_calibration(val_logits, splits.val.labels, known_noise)
+        if head is None:  # on pretrained features a curve gains nothing
+            classifier.curve = fit_curve(val_logits, splits.val.labels, calibration)
     dynamics, beta = loop.tally.dynamics, loop.config.loss.output_decay
     if isinstance(beta, str):
         beta = auto_beta(len(classifier.classes)) if beta == "auto" else 0.0

@@ -18,7 +18,7 @@ from lowkey.training.fitting import Fit
 def write_results(fit: Fit, config: Config, name: str, dataset: Dataset, splits: Splits) -> None:
     """`name` is the data's. The summary comes last, since it marks the run as finished."""
     classifier = replace(fit.classifier, temperature=fit.calibration.temperature)
-    folder, temperature = classifier.path, classifier.temperature
+    folder = classifier.path
     classifier.save()
 
     held_out: dict[str, tuple[ImageSet, Tensor]] = {}
@@ -34,17 +34,7 @@ def write_results(fit: Fit, config: Config, name: str, dataset: Dataset, splits:
         scores[split] = classifier.score(logits, images.labels)
 
     shown, shown_logits = held_out.get("test") or held_out.get("val") or (None, None)
-    model, normalize = classifier.model, classifier.normalize
-    save_evidence(
-        folder,
-        model,
-        normalize,
-        shown,
-        shown_logits,
-        splits.train,
-        fit.suspects,
-        temperature=temperature,
-    )
+    save_evidence(classifier, shown, shown_logits, splits.train, fit.suspects)
     _write_suspects(fit, splits.train)
     write_metrics(folder, fit.metrics)
     summary = {
@@ -54,9 +44,9 @@ def write_results(fit: Fit, config: Config, name: str, dataset: Dataset, splits:
         "fingerprint": dataset.fingerprint,
         "model": config.model.name,
         "mode": config.model.mode,
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "parameters": sum(parameter.numel() for parameter in classifier.model.parameters()),
         **scores,
-        "temperature": temperature,
+        **classifier.calibration,
         "noise_rate": fit.calibration.noise_rate,
         "suspect_count": len(fit.suspects.indices),
         "output_decay": fit.beta,

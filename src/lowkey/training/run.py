@@ -104,7 +104,7 @@ def _begin(config: Config, folder: Path, fingerprint: str, world: World) -> None
 def _record_origin(config: Config, folder: Path, fingerprint: str, processes: int) -> None:
     run = Run(folder)
     if run.started:
-        if run.origin.get("fingerprint") != fingerprint:
+        if run.fingerprint != fingerprint:
             raise UsageError(
                 f"The data has changed since the run in {folder} began: its images, labels or "
                 "classes differ. Restore the data, or train a new run."
