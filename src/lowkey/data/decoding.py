@@ -3,9 +3,7 @@
 import itertools
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TypeAlias, TypeVar
@@ -26,6 +24,7 @@ from lowkey.data.pictures import (
 from lowkey.data.view import View
 from lowkey.data.walking import is_image_name, walk
 from lowkey.errors import UsageError
+from lowkey.threads import map_in_threads
 
 __all__ = [
     "Picture",
@@ -147,20 +146,11 @@ def _centred_box(image: Image.Image, view: View) -> tuple[float, float, float, f
 
 
 def _in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`map` that reads only a little ahead. Pillow decodes and resizes outside the GIL."""
+    """Pillow decodes and resizes outside the GIL."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(cores or 1, _MAX_THREADS)
-    pending: deque[Future[list[R]]] = deque()
-    pool = ThreadPoolExecutor(threads)
-    try:
-        for chunk in _chunks(items, _CHUNK):
-            pending.append(pool.submit(list, map(function, chunk)))
-            if len(pending) > 2 * threads:
-                yield from pending.popleft().result()
-        while pending:
-            yield from pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    tasks = (map(function, chunk) for chunk in _chunks(items, _CHUNK))
+    for results in map_in_threads(list, tasks, min(cores or 1, _MAX_THREADS)):
+        yield from results
 
 
 def _chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:

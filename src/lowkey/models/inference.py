@@ -1,14 +1,39 @@
 """Faster float32 inference with the same outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
+import threadpoolctl
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torch.overrides import TorchFunctionMode
+
+from lowkey.threads import map_in_threads
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+BATCHES_A_CORE = 4  # with fewer, the cores that finish first would idle for too long
+
+
+def map_batches(forward: Callable[[T], R], batches: Iterable[T], count: int) -> Iterator[R]:
+    """`map` over about `count` batches of small images on the CPU, each batch on one core.
+
+    Split among the cores, their layers are so short that the cores mostly wait for each other.
+    """
+    cores = torch.get_num_threads()
+    if cores == 1 or count < BATCHES_A_CORE * cores:
+        return map(forward, batches)
+    libraries = threadpoolctl.ThreadpoolController().select(user_api="openmp")
+
+    def use_one_core() -> None:
+        torch.get_num_threads()  # a thread's first call sets its count to the process's
+        libraries.limit(limits=1)  # unlike torch's own setting, this is the thread's alone
+
+    return map_in_threads(forward, batches, cores, use_one_core)
 
 
 def fold_norms(model: nn.Module) -> nn.Module:

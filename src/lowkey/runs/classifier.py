@@ -1,13 +1,14 @@
 """A trained model with its classes, its preprocessing and its calibration."""
 
 import copy
+import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.torch
@@ -28,10 +29,15 @@ from lowkey.diagnostics.curve import Curve, calibrated, stored_calibration
 from lowkey.diagnostics.metrics import score
 from lowkey.errors import UsageError
 from lowkey.files import write_bytes, write_json
-from lowkey.models.inference import fast_linear_layers, fold_norms
+from lowkey.models.inference import fast_linear_layers, fold_norms, map_batches
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
 from lowkey.runs.folder import MODEL, WEIGHTS, Run, read_json
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+SMALL_PIXELS = 64 * 64
 
 
 @dataclass(eq=False, repr=False)
@@ -72,10 +78,16 @@ class Classifier:
 
     def predict_each(self, inputs: Iterable[Picture]) -> Iterator[Tensor | str]:
         """For each input in turn, its probabilities, or the reason why it cannot be read."""
-        for batch, errors in decode_batches(inputs, self.view, self._batch_size):
-            logits = self._forward(self._folded, batch).cpu()
-            rows = iter(self.calibrated(logits).softmax(1))
-            yield from (next(rows) if error is None else error for error in errors)
+        model = self._folded
+
+        def answers(decoded: tuple[Tensor, list[str | None]]) -> list[Tensor | str]:
+            batch, errors = decoded
+            rows = iter(self.calibrated(self._forward(model, batch).cpu()).softmax(1))
+            return [next(rows) if error is None else error for error in errors]
+
+        batches = decode_batches(inputs, self.view, self._batch_size)
+        for results in self._map(answers, batches, operator.length_hint(inputs)):
+            yield from results
 
     def evaluate(
         self, data: object, split: str | None = None, path_column: str = "", label_column: str = ""
@@ -110,8 +122,11 @@ class Classifier:
 
     def logits(self, images: ImageSet, model: nn.Module | None = None) -> Tensor:
         """Logits on the CPU, before the temperature. `model` stands in while it is in training."""
-        model = self._folded if model is None else model
-        parts = [self._forward(model, batch) for batch in images.batches(self._batch_size)]
+        batches = images.batches(self._batch_size)
+        if model is None:
+            parts = list(self._map(partial(self._forward, self._folded), batches, len(images)))
+        else:
+            parts = [self._forward(model, batch) for batch in batches]
         return torch.cat(parts).cpu() if parts else torch.empty(0, len(self.classes))
 
     def normalize(self, pixels: Tensor) -> Tensor:
@@ -146,6 +161,11 @@ class Classifier:
     @property
     def _batch_size(self) -> int:
         return inference_batch_size(self.view.height * self.view.width, self.device)
+
+    def _map(self, work: Callable[[T], R], batches: Iterable[T], images: int) -> Iterator[R]:
+        if self.device.type != "cpu" or self.view.height * self.view.width > SMALL_PIXELS:
+            return map(work, batches)
+        return map_batches(work, batches, images // self._batch_size)
 
     @torch.no_grad()
     def _forward(self, model: nn.Module, pixels: Tensor) -> Tensor:
