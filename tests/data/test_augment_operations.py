@@ -161,3 +161,15 @@ def test_boxes_are_resized_as_pillow_does(channels):
 
     result = resize_boxes(batch, torch.tensor(boxes).T, 32, 36)
     torch.testing.assert_close(result, with_pillow(resize, batch, boxes), atol=1, rtol=0)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_large_boxes_are_cut_at_whole_pixels(channels):
+    batch = pictures(channels, 50, 100)
+    shares = [(0, 0, 0.9, 0.8), (0.296, 0.55, 0.704, 0.45), (0.999, 0.2, 0.001, 0.3), (0, 0, 1, 1)]
+    boxes = [(0, 0, 90, 40), (30, 28, 100, 50), (99, 10, 100, 25), (0, 0, 100, 50)]
+    expected = with_pillow(
+        lambda image, box: image.crop(box).resize((110, 80), Image.BILINEAR), batch, boxes
+    )
+    result = resize_boxes(batch, torch.tensor(shares).T, 80, 110)
+    torch.testing.assert_close(result, expected, atol=1, rtol=0)

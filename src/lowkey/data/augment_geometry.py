@@ -11,6 +11,7 @@ from torch import Generator, Tensor
 
 _WIDEST_CROP = 4 / 3
 _CROP_ATTEMPTS = 10
+_BATCHED_PIXELS = 64 * 64
 
 
 def send(values: Tensor, device: torch.device) -> Tensor:
@@ -72,11 +73,26 @@ def draw_boxes(aspects: Tensor, min_area: float, shape: float, generator: Genera
 
 def resize_boxes(batch: Tensor, boxes: Tensor, height: int, width: int) -> Tensor:
     """Each uint8 image's box, resized bilinearly to `height` by `width`."""
+    if batch.is_cpu and height * width > _BATCHED_PIXELS:
+        return _resize_singly(batch, boxes, height, width)
     left, top, box_width, box_height = boxes
     channels = batch.shape[1]
     rows = _resample(as_rows(batch), top, box_height, height, group=1)
     columns = _resample(rows.mT, left, box_width, width, group=channels)
     return from_rows(columns.mT.contiguous(), channels)
+
+
+def _resize_singly(batch: Tensor, boxes: Tensor, height: int, width: int) -> Tensor:
+    """With boxes of whole pixels, torch's kernel for bytes is four times as fast on a CPU."""
+    sides = torch.tensor([batch.shape[3], batch.shape[2]])[:, None]
+    sizes = (boxes[2:] * sides).round().clamp(min=1)
+    starts = (boxes[:2] * sides).round().minimum(sides - sizes)
+    whole = torch.cat([starts, starts + sizes]).long().T.tolist()
+    crops = [
+        image[None, :, top:bottom, left:right]
+        for image, (left, top, right, bottom) in zip(batch, whole, strict=True)
+    ]
+    return torch.cat([F.interpolate(crop, (height, width), mode="bilinear") for crop in crops])
 
 
 def _resample(lines: Tensor, start: Tensor, extent: Tensor, size: int, group: int) -> Tensor:
