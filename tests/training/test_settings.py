@@ -41,6 +41,8 @@ def test_flags_keys_and_text_give_the_same_settings():
         ({"epochs": 2.5}, "whole number"),
         ({"epochs": True}, "whole number"),
         ({"output_decay": "nan"}, "a number from 0 up, or 'auto'"),
+        ({"per_class": 10**30}, "from 0 to 1,000,000,000"),
+        ({"optimizer.learning_rate": 1e300}, "from 0 to 1e"),
         ({"output_decay": -1}, "a number from 0 up"),
         ({"optimizer.name": "adam"}, "'adamw'"),
         ({"set": ["train.epochs"]}, "has no value"),

@@ -10,8 +10,8 @@ class Range:
     high: float = float("inf")
 
 
-Count = Annotated[int, Range(0)]
-Positive = Annotated[int, Range(1)]
+MOST = 10**9  # of anything counted
+Count = Annotated[int, Range(0, MOST)]
 Amount = Annotated[float, Range(0)]
 Share = Annotated[float, Range(0, 1)]
 
@@ -38,9 +38,9 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    epochs: Positive = 20
-    batch_size: Annotated[int, Range(2)] = 128
-    seed: Count = 0
+    epochs: Annotated[int, Range(1, MOST)] = 20
+    batch_size: Annotated[int, Range(2, MOST)] = 128
+    seed: Annotated[int, Range(0)] = 0
     device: str = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "float32"
     select: Literal["last", "best"] = "last"  # "best" is by validation accuracy
@@ -51,7 +51,7 @@ class TrainConfig:
 @dataclass(frozen=True)
 class OptimizerConfig:
     name: Literal["sgd", "muon", "adamw"] = "sgd"
-    learning_rate: Amount = 0.1
+    learning_rate: Annotated[float, Range(0, 1e30)] = 0.1  # more would overflow float32
     momentum: Share = 0.9
     weight_decay: Amount | Literal["tune"] = 5e-4
     schedule: Literal["one-cycle", "step"] = "one-cycle"
