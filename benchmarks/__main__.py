@@ -17,6 +17,7 @@ NAMES = [
     "reporting",
     "studies",
     "interfaces",
+    "scaling",
 ]
 
 if __name__ == "__main__":

@@ -20,6 +20,14 @@ from benchmarks.peers import read_arrays
 from lowkey.console import stderr
 from lowkey.data.decoding import image_files
 
+FLOORS = {  # what any program pays
+    "`import torch`": "import torch",
+    "`import timm`": "import timm",
+    "torch's ONNX export of one layer": (
+        "import torch; torch.onnx.export(torch.nn.Linear(2, 2).eval(), torch.ones(2), dynamo=True)"
+    ),
+}
+
 
 def shell_seconds(*arguments):
     started = time.perf_counter()
@@ -47,7 +55,7 @@ def time_commands(data, run, device, *flags):
         command_seconds("train", data, "--out", run, *flags, *on),
         command_seconds("evaluate", run, data, *on),
         command_seconds("predict", run, one, *on),
-        command_seconds("predict", run, data, "--csv", *on),
+        command_seconds("predict", run, data, *on),
         command_seconds("export", run, "--format", "safetensors", "--out", f"{run}.safetensors"),
         command_seconds("export", run, "--format", "onnx", "--out", f"{run}.onnx"),
         command_seconds("report", run),
@@ -95,8 +103,8 @@ def race_prediction(name, run, files, device):
 
 def main(options):
     stderr.quiet = True
-    start_up = [command_seconds("--help"), shell_seconds("-c", "import torch")]
-    print_table(["`lowkey --help`", "`import torch`"], [start_up])
+    floors = [shell_seconds("-c", script) for script in FLOORS.values()]
+    print_table(["`lowkey --help`", *FLOORS], [[command_seconds("--help"), *floors]])
     arrays = read_arrays(options.data / "cifar100", "train", 20_000)
     with tempfile.TemporaryDirectory() as scratch:
         root, device, photos = Path(scratch), options.device, options.data / "clothing"
