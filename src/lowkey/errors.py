@@ -2,7 +2,9 @@
 
 import difflib
 import importlib
+import re
 import shlex
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +18,10 @@ class InapplicableError(UsageError):
     """A valid setting that cannot act on the chosen model."""
 
 
+class MissingExtraError(ModuleNotFoundError, UsageError):
+    """An optional dependency that is not installed."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM stopped the run or study in a folder, and it can go on."""
 
@@ -27,7 +33,14 @@ class Interrupted(KeyboardInterrupt):
 
 
 def resume_command(folder: Path) -> str:
-    return f"lowkey resume {shlex.quote(str(folder))}"
+    return f"lowkey resume {_quoted(str(folder))}"
+
+
+def _quoted(word: str) -> str:
+    """`word` as one argument of a command. To cmd.exe, single quotes are part of the name."""
+    if sys.platform == "win32":
+        return word if re.fullmatch(r"[\w.:\\/-]+", word) else f'"{word}"'
+    return shlex.quote(word)
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:
@@ -43,7 +56,16 @@ def require_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UsageError(
-            f"This needs {module}, which is not installed. "
-            f'In lowkey\'s folder, run: pip install ".[{extra}]"'
-        ) from error
+        raise missing_extra(extra, error) from error
+
+
+def missing_extra(extra: str, error: ModuleNotFoundError) -> MissingExtraError:
+    """Its command names the extra's packages, since lowkey's own source may not be at hand."""
+    from importlib.metadata import requires
+
+    declared = (line.partition("; ") for line in requires("lowkey") or ())
+    packages = [package for package, _, marker in declared if marker == f"extra == '{extra}'"]
+    command = " ".join(map(_quoted, [sys.executable, "-m", "pip", "install", *packages]))
+    return MissingExtraError(
+        f"This needs lowkey's {extra} extra ({error}). To add it: {command}", name=error.name
+    )

@@ -2,11 +2,15 @@
 
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-
 from lowkey.depth import Schedule, StochasticDepth
 from lowkey.depth.attachment import gated_blocks
 from lowkey.depth.discovery import survey
+from lowkey.errors import missing_extra
+
+try:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+except ModuleNotFoundError as error:
+    raise missing_extra("lightning", error) from error
 
 
 class StochasticDepthCallback(Callback):

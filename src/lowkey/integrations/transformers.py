@@ -4,18 +4,23 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import (
-    PreTrainedModel,
-    TrainerCallback,
-    TrainerControl,
-    TrainerState,
-    TrainingArguments,
-)
-from transformers.core_model_loading import revert_weight_conversion
 
 from lowkey.decay import OutputDecay
 from lowkey.decay.penalties import DEFAULT_LEVEL, Beta, Penalty
 from lowkey.depth import Schedule, StochasticDepth
+from lowkey.errors import missing_extra
+
+try:
+    from transformers import (
+        PreTrainedModel,
+        TrainerCallback,
+        TrainerControl,
+        TrainerState,
+        TrainingArguments,
+    )
+    from transformers.core_model_loading import revert_weight_conversion
+except ModuleNotFoundError as error:
+    raise missing_extra("transformers", error) from error
 
 
 class StochasticDepthCallback(TrainerCallback):
