@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
@@ -19,7 +19,8 @@ from lowkey.studies.workers import Slot
 from lowkey.training.config import Config
 from lowkey.training.settings import apply_settings
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="needs signals")]
+pytestmark = pytest.mark.slow
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
 KILLS = int(os.environ.get("LOWKEY_KILLS", "2"))
 STUDY = [
@@ -91,6 +92,7 @@ def undisturbed(tmp_path_factory, make_data):
     return data, weights(folder / "s")
 
 
+@needs_posix
 def test_a_killed_study_resumes_to_the_same_weights(undisturbed, start, tmp_path):
     (data, expected), rng = undisturbed, random.Random(0)
     folder, kills = tmp_path / "0", 0
@@ -112,6 +114,7 @@ def test_a_killed_study_resumes_to_the_same_weights(undisturbed, start, tmp_path
         folder = tmp_path / f"after-{kills}"
 
 
+@needs_posix
 def test_parallel_workers_stop_with_their_study_and_end_the_same(
     undisturbed, start, lowkey, tmp_path
 ):
@@ -154,6 +157,23 @@ def test_a_worker_that_dies_costs_one_run(data, tmp_path):
     assert Run(tmp_path / "b").finished
 
 
+def test_a_worker_saves_when_its_study_stops(data, tmp_path):
+    def job(name, epochs):
+        settings = {"data.source": data, "model": "resnet8", "epochs": epochs}
+        return Job(name, apply_settings(Config(), settings), tmp_path / name)
+
+    outcomes = train_in_processes([job("short", 1), job("long", 10**4)], [Slot("cpu", 1, True)] * 2)
+    checkpoint = tmp_path / "long" / "checkpoint.pt"
+    with closing(outcomes):
+        finished, failure = next(outcomes)
+        assert finished.label == "short" and failure is None
+        deadline = time.monotonic() + 120
+        while not checkpoint.exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        checkpoint.unlink()
+    assert checkpoint.exists() and not Run(tmp_path / "long").finished
+
+
 @pytest.fixture
 def ray_address(monkeypatch, tmp_path):
     """A Ray instance on the loopback interface, which contacts nothing else."""
@@ -171,6 +191,7 @@ def ray_address(monkeypatch, tmp_path):
             head.communicate()
 
 
+@needs_posix
 def test_ray_stops_on_request_and_trains_the_same_weights(
     undisturbed, ray_address, start, tmp_path
 ):

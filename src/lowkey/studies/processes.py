@@ -38,6 +38,7 @@ def train_here(jobs: Sequence[Job], slot: Slot, worker: Worker) -> Outcomes:
 def train_in_processes(jobs: Sequence[Job], slots: Sequence[Slot]) -> Outcomes:
     """A process a slot. One that dies, as when memory runs out, costs one run and is replaced."""
     context = multiprocessing.get_context("spawn")
+    watched, go_on = context.Pipe(duplex=False)  # closing `go_on` stops every process
     waiting = deque(jobs)
     processes = {}
     busy: dict[Connection, tuple[Job, Slot]] = {}
@@ -47,7 +48,7 @@ def train_in_processes(jobs: Sequence[Job], slots: Sequence[Slot]) -> Outcomes:
             return
         if pipe is None:
             pipe, far_end = context.Pipe()
-            processes[pipe] = context.Process(target=_serve, args=(far_end, slot))
+            processes[pipe] = context.Process(target=_serve, args=(far_end, watched, slot))
             processes[pipe].start()
             far_end.close()
         busy[pipe] = (waiting.popleft(), slot)
@@ -73,16 +74,15 @@ def train_in_processes(jobs: Sequence[Job], slots: Sequence[Slot]) -> Outcomes:
                 assign(slot, pipe)
             yield job, failure
     finally:
-        for pipe, process in processes.items():
-            process.terminate()  # one that is training saves first
+        for pipe in (go_on, watched, *processes):
             pipe.close()
         for process in processes.values():
             process.join()
 
 
-def _serve(pipe: Connection, slot: Slot) -> None:
+def _serve(pipe: Connection, watched: Connection, slot: Slot) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the study passes Ctrl-C on
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    threading.Thread(target=_stop_with_parent, args=(watched,), daemon=True).start()
     console.stderr.quiet = True  # the progress of several runs would interleave
     worker = Worker()
     with suppress(EOFError, OSError):  # the study has closed the pipe
@@ -93,9 +93,13 @@ def _serve(pipe: Connection, slot: Slot) -> None:
             pipe.send(KeyboardInterrupt())
 
 
-def _die_with_parent() -> None:
-    """An orphan would go on holding its run's lock, against the study's resumption."""
+def _stop_with_parent(watched: Connection) -> None:
+    """A run saves on SIGTERM, which Windows lets it handle only if it comes from `raise_signal`."""
+    wait([watched])
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # no run has anything to save
+        os.kill(os.getpid(), signal.SIGTERM)
+    signal.raise_signal(signal.SIGTERM)
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
-    os._exit(1)
+    os._exit(1)  # an orphan would go on holding its run's lock, against the study's resumption
