@@ -1,7 +1,6 @@
 """What the benchmarks share: a process for each contender, clocks and tables."""
 
 import multiprocessing
-import resource
 import statistics
 import sys
 import time
@@ -18,6 +17,12 @@ def in_process(function, *args):
 def peak_memory_mb():
     if sys.platform == "linux":  # getrusage would count the parent's peak as well
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset / 2**20
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 

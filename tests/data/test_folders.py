@@ -1,3 +1,4 @@
+import os
 import shutil
 import unicodedata
 
@@ -107,13 +108,21 @@ def test_folders_that_cannot_be_trained_on_say_why(write_images, load, names, me
 def test_unreadable_files_are_skipped_without_shifting_labels(write_images, load, pixels_of):
     root = write_images("a/1.png", "a/2.png", "b/1.png", "b/2.png")
     (root / "a" / "1.png").write_bytes((root / "a" / "1.png").read_bytes()[:-60])
-    (root / "b" / "0.jpg").symlink_to(root / "gone.jpg")
+    (root / "b" / "0.jpg").touch()
     for _ in ("cold", "warm"):
         dataset = load(root)
         assert [name for name, _ in dataset.skipped] == ["a/1.png", "b/0.jpg"]
         images = dataset.splits["train"]
         assert images.labels.tolist() == [0, 1, 1]
         assert (pixels_of(images)[1] == Image.open(root / "b" / "1.png")).all()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs symbolic links")
+def test_a_broken_link_is_skipped_by_name(write_images, load):
+    root = write_images("a/1.png", "b/1.png")
+    (root / "b" / "0.jpg").symlink_to(root / "gone.jpg")
+    for _ in ("cold", "warm"):
+        assert [name for name, _ in load(root).skipped] == ["b/0.jpg"]
 
 
 def test_a_folder_of_only_unreadable_files(tmp_path, load):

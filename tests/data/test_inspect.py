@@ -16,7 +16,7 @@ def data(write_images):
     root = write_images("train/cat/1.png", "train/cat/2.png", "train/dog/1.png", "test/dog/1.png")
     shutil.copy(root / "train/cat/1.png", root / "test/dog/leak.png")
     shutil.copy(root / "train/dog/1.png", root / "train/dog/copy.png")
-    (root / "train/cat/[red]\x1b[2J.jpg").write_text("not a picture")
+    (root / "train/cat/[red]\x9b2J.jpg").write_text("not a picture")  # CSI: Windows bars ESC
     return root
 
 
@@ -32,7 +32,7 @@ def test_json(data):
         "train": {"count": 4, "per_class": {"cat": 2, "dog": 2}},
         "test": {"count": 2, "per_class": {"cat": 0, "dog": 2}},
     }
-    assert [item["path"] for item in found["skipped"]] == ["train/cat/[red]\x1b[2J.jpg"]
+    assert [item["path"] for item in found["skipped"]] == ["train/cat/[red]\x9b2J.jpg"]
     assert [
         (same["across_splits"], same["labels_differ"], [image["path"] for image in same["images"]])
         for same in found["duplicates"]
@@ -47,7 +47,7 @@ def test_json(data):
 def test_text(data):
     text = inspect(data).stdout
     assert "between splits: 1\n  train/cat/1.png = test/dog/leak.png (labelled cat and dog)" in text
-    assert r"[red]\x1b[2J.jpg: not an image" in text and "\x1b" not in text
+    assert r"[red]\x9b2J.jpg: not an image" in text and "\x9b" not in text
 
 
 def test_data_that_cannot_be_trained_on_is_still_shown(write_images):
