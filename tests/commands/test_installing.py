@@ -34,7 +34,9 @@ def test_a_missing_extra_names_a_command_that_needs_no_checkout(monkeypatch, ext
     )
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     assert python.strip("'\"") == sys.executable
-    assert sorted(shlex.split(packages)) == sorted(project["optional-dependencies"][extra])
+    # Names alone, since an editable install keeps the version bounds of the day it was made.
+    named = {package.partition(">=")[0] for package in shlex.split(packages)}
+    assert named == {line.partition(">=")[0] for line in project["optional-dependencies"][extra]}
 
 
 @pytest.mark.parametrize("name", ["runs/sample-1", "my runs/cats & dogs", "it's (é), 猫;1"])
