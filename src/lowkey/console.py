@@ -5,17 +5,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import box, progress
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 # Markup is off because names of files and classes pass through.
 stdout = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 stderr = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
-_unbounded = Console(markup=False, emoji=False, highlight=False, width=10_000)
+_GAP = "   "
 
 
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that a terminal shows and never obeys them."""
+    if text.isprintable():
+        return text
     return "".join(
         ascii(char)[1:-1] if char != "\n" and unicodedata.category(char) in ("Cc", "Cs") else char
         for char in text
@@ -37,13 +40,19 @@ def note(text: str) -> None:
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for title in header:
-        table.add_column(printable(title), overflow="fold")
-    for row in rows:
-        table.add_row(*map(printable, row))
+    cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in [header, *rows]]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    width = sum(widths) + len(_GAP) * (len(widths) - 1)
     # Only a terminal has a width. In a file or a pipe, a folded name could not be searched for.
-    (stdout if stdout.is_terminal else _unbounded).print(table)
+    if stdout.is_terminal and width > stdout.width:
+        columns = (Column(title, overflow="fold") for title in cells[0])
+        table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for row in cells[1:]:
+            table.add_row(*row)
+        stdout.print(table)
+    else:  # rich takes as long for a row as a network does for a small image
+        titles, *lines = (_GAP.join(map(set_cell_size, row, widths)).rstrip() for row in cells)
+        print(titles, "─" * width, *lines, sep="\n", flush=True)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """The lowkey command. Each subcommand imports torch only when it runs."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -58,6 +60,9 @@ for command in (
 
 
 def main() -> None:
+    # Searching torch's many lasting objects for garbage takes a third of a short command.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # pre-emption is a Ctrl-C
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows could not hold every name

@@ -1,5 +1,6 @@
 """Training one run of a study, wherever it was sent."""
 
+import gc
 import json
 import platform
 import traceback
@@ -64,6 +65,8 @@ class Worker:
         except Exception as error:
             write_text(log, traceback.format_exc())
             return Failure(f"{type(error).__name__}: {error} (the traceback is in {log.name})")
+        finally:
+            gc.collect(1)  # the run's cycles, which may hold its model; the command collects seldom
         log.unlink(missing_ok=True)
         return None
 
