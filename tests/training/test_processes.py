@@ -94,6 +94,7 @@ def test_two_processes_learn_what_one_does(shapes_folder, tmp_path):
     finish(start("train", *flags, "--out", tmp_path / "one"))
     output = finish(start("train", *flags, "--out", tmp_path / "two", processes=2))
     assert output.count("Run: ") == output.count("Epoch 2/2") == 1
+    assert "Warning" not in output
 
     one, two = weights(tmp_path / "one"), weights(tmp_path / "two")
     assert not torch.allclose(one["backbone.norm.bias"], backbone.norm.bias, atol=1e-4)
@@ -126,6 +127,7 @@ def test_from_python_every_process_gets_the_classifier_or_the_refusal(tmp_path):
         assert output.count(outcome) == 2, output
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 @pytest.mark.parametrize("processes", [1, 2])
 def test_sigterm_saves_and_the_run_resumes(shapes_folder, tmp_path, processes):
     flags = [shapes_folder, *EVERYTHING, "--epochs", 12]

@@ -43,7 +43,7 @@ class Learner:
         self.depth = _attach_depth(model, config)
         self.criterion = _criterion(config.loss)
         self.optimizers = build_optimizers(model, config.optimizer, self.dtype)
-        self.wrapped = world.wrap(model, skips_blocks=self.depth is not None)
+        self.wrapped = world.wrap(model)
 
     def step(self, images: Tensor, labels: Tensor, mixed: Mixed | None) -> tuple[Tensor, Tensor]:
         """Train on this process's `images`. `labels` and the returned logits cover all processes.

@@ -65,10 +65,8 @@ class World:
         result: T = outcome[0]
         return result
 
-    def wrap(self, model: nn.Module, skips_blocks: bool) -> nn.Module:
-        if self.size == 1:
-            return model
-        return nn.parallel.DistributedDataParallel(model, find_unused_parameters=skips_blocks)
+    def wrap(self, model: nn.Module) -> nn.Module:
+        return model if self.size == 1 else nn.parallel.DistributedDataParallel(model)
 
     def share_buffers(self, model: nn.Module) -> None:
         """Give every process the leader's BatchNorm statistics, which are the ones saved."""
