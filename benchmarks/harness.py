@@ -29,8 +29,9 @@ def peak_memory_mb():
 def synchronize(device):
     import torch
 
-    if torch.device(device).type != "cpu":
-        torch.accelerator.synchronize()
+    from lowkey import devices
+
+    devices.synchronize(torch.device(device))
 
 
 def seconds_of(work, device="cpu", repeats=5, summary=statistics.median, warm=True):

@@ -47,7 +47,8 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:
     """The error for a name that is not among `choices`, with the nearest one that is."""
     valid = list(choices)
     nearest = difflib.get_close_matches(name, valid, n=1, cutoff=0.5)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(valid)}."
+    listed = ", ".join(valid) if len(valid) <= 80 else f"{len(valid):,} names, such as {valid[0]}"
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {listed}."
     return UsageError(f"Unknown {kind} {name!r}. {hint}")
 
 

@@ -90,6 +90,8 @@ def test_only_new_and_changed_files_are_decoded(data, load, decoded, write_image
     while changed.stat().st_ctime_ns == before.st_ctime_ns and os.name == "posix":
         Image.new("RGB", (8, 8), "blue").save(changed)  # of the same size, and as if never touched
         os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
+    if os.name != "posix":  # there is no change time
+        Image.new("RGB", (8, 8), "blue").save(changed)
     write_images("data/a/00.png")
     (data / "b" / "0.png").unlink()
     images = load(data, PHOTO).splits["train"]
@@ -102,7 +104,8 @@ def test_outdated_pixels_are_dropped_under_a_reader_without_harm(data, load, pix
     for path in decoding.image_files([data]):
         Image.new("RGB", (9, 9)).save(path)
     assert not pixels_of(load(data, PHOTO).splits["train"]).any()
-    assert [file.stat().st_size for file in cached_files(data, "*.pixels")] == [expected.nbytes]
+    if os.name == "posix":  # Windows keeps a file that is being read
+        assert [file.stat().st_size for file in cached_files(data, "*.pixels")] == [expected.nbytes]
     assert (pixels_of(reader) == expected).all()
 
 

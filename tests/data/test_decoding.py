@@ -160,7 +160,7 @@ def test_a_jpeg_opened_by_the_caller_matches_its_file_and_is_left_alone(tmp_path
         (png_header(20_000, 20_000), "limit of 250,000,000"),
         (png_header(90_000, 90_000), "limit of 250,000,000"),
         (png_header(16_320, 12_240), "truncated"),  # a phone's largest passes the limit
-        ("no such file.jpg", "No such file"),
+        ("no such file.jpg", "No such file|not found|cannot find"),
         (np.full((4, 4), -1.5), "normalised"),
         (np.full((4, 4), np.nan), "nan"),
         (np.zeros((5, 5, 5)), "shape"),

@@ -109,7 +109,7 @@ def _outcomes(logits: Tensor, labels: Tensor) -> Outcomes:
 
 def reliability(confidence: Tensor, correct: Tensor, bins: int = 25) -> Reliability:
     """The data of a reliability diagram. Bins are `(low, high]`, and the first also holds 0."""
-    confidence, correct = torch.as_tensor(confidence).double(), torch.as_tensor(correct).double()
+    confidence, correct = (torch.as_tensor(each).cpu().double() for each in (confidence, correct))
     index = torch.bucketize(confidence, torch.arange(1, bins).to(confidence) / bins)
     counts = index.bincount(minlength=bins)
     return Reliability(
@@ -119,10 +119,10 @@ def reliability(confidence: Tensor, correct: Tensor, bins: int = 25) -> Reliabil
 
 def coverage(confidence: Tensor, correct: Tensor) -> Coverage:
     """Accuracy against the share of images kept, for every threshold that can be told apart."""
-    ordered, order = torch.as_tensor(confidence).sort(descending=True)
+    ordered, order = torch.as_tensor(confidence).cpu().sort(descending=True)
     threshold, ties = ordered.unique_consecutive(return_counts=True)
     kept = ties.cumsum(0)
-    right = torch.as_tensor(correct)[order].double().cumsum(0)[kept - 1]
+    right = torch.as_tensor(correct).cpu()[order].double().cumsum(0)[kept - 1]
     return Coverage(threshold, kept.double() / len(ordered), right / kept)
 
 
@@ -134,7 +134,7 @@ def confusion_matrix(predicted: Tensor, labels: Tensor, classes: int) -> Tensor:
 
 def class_scores(predicted: Tensor, labels: Tensor, classes: int) -> ClassScores:
     """Precision, recall and F1 of each class."""
-    predicted, labels = torch.as_tensor(predicted), torch.as_tensor(labels)
+    predicted, labels = torch.as_tensor(predicted).cpu(), torch.as_tensor(labels).cpu()
     images, guesses = labels.bincount(minlength=classes), predicted.bincount(minlength=classes)
     right = labels[predicted == labels].bincount(minlength=classes).double()
     return ClassScores(images, right / guesses, right / images, 2 * right / (images + guesses))

@@ -1,6 +1,5 @@
 """timm's networks as backbones, and their pretrained weights."""
 
-import difflib
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from timm.models import PretrainedCfg
 from torch import Tensor, nn
 
 from lowkey.console import note
-from lowkey.errors import InapplicableError, UsageError
+from lowkey.errors import InapplicableError, UsageError, unknown
 from lowkey.models.network import ModelSpec
 
 
@@ -129,9 +128,7 @@ def _config(name: str) -> PretrainedCfg:
     bare = name.removeprefix("timm/")
     known = [*timm.list_models(), *timm.list_models(include_tags=True)]
     if bare not in known:
-        nearest = difflib.get_close_matches(bare, known, n=1)
-        hint = f"Did you mean 'timm/{nearest[0]}'?" if nearest else "timm.list_models() has them."
-        raise UsageError(f"Unknown model {name!r}: timm has none of that name. {hint}")
+        raise unknown("model", name, (f"timm/{each}" for each in known))
     return timm.models.get_pretrained_cfg(bare) or PretrainedCfg()
 
 
