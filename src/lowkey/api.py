@@ -10,7 +10,15 @@ from lowkey.data.sources import Source, open_source
 from lowkey.errors import Interrupted, UsageError, resume_command
 from lowkey.report.page import write_report
 from lowkey.runs.classifier import Classifier, load
-from lowkey.runs.folder import REPORT, Run, discard_if_idle, locked, new_folder, write_config
+from lowkey.runs.folder import (
+    REPORT,
+    Run,
+    discard_if_idle,
+    locked,
+    naming_damage,
+    new_folder,
+    write_config,
+)
 from lowkey.training.config import Config
 from lowkey.training.planning import describe, plan, recipe_name
 from lowkey.training.run import stored_config, train_run
@@ -73,7 +81,8 @@ def start_run(
 def resume_run(folder: Path, data: object, device: str | None, world: World) -> None:
     if world.by_leader(lambda: Run(folder).finished):
         console.note(f"{folder} has finished already.")
-        world.by_leader(lambda: (folder / REPORT).exists() or write_report([folder]))
+        with naming_damage(folder):
+            world.by_leader(lambda: (folder / REPORT).exists() or write_report([folder]))
         return
     config = apply_settings(world.by_leader(lambda: stored_config(Run(folder))), {"device": device})
     place = config.data.source

@@ -32,6 +32,12 @@ class Interrupted(KeyboardInterrupt):
         return f"Stopped. To go on: {resume_command(self.args[0])}"
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """torch's allocators say so in the text of a RuntimeError."""
+    says_so = any(words in str(error) for words in ("CPUAllocator", "out of memory"))
+    return isinstance(error, MemoryError) or (says_so and isinstance(error, RuntimeError))
+
+
 def resume_command(folder: Path) -> str:
     return f"lowkey resume {_quoted(str(folder))}"
 

@@ -1,13 +1,16 @@
 """After a failure, the command that lowkey names, or the same one mended, works."""
 
+import errno
 import json
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import timm
+import torch
 from typer.testing import CliRunner
 
 from lowkey import api
@@ -113,3 +116,48 @@ def test_a_depth_that_cannot_act_is_refused_before_the_head_is_fitted(
     result = command("train", shapes_folder, *flags, "--out", tmp_path / "run")
     assert result.exit_code == 2 and "survival rate" in result.stderr
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("where", ["lowkey.runs.classifier.build_model", "torch.nn.Conv2d.forward"])
+def test_prediction_out_of_memory_is_no_damage(train, shapes_folder, monkeypatch, where):
+    train()
+    monkeypatch.setattr(where, lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    for verb in ("predict", "evaluate"):
+        result = command(verb, "run", shapes_folder)
+        assert result.exit_code == 2 and "Out of memory" in result.stderr
+
+
+@pytest.fixture
+def cut(train, monkeypatch):
+    """The folder of a run that has its last checkpoint, and no results."""
+    with monkeypatch.context() as patch:
+        patch.setattr(training, "write_results", raising(KeyboardInterrupt))
+        train()
+    return Path("run")
+
+
+def test_a_folder_that_cannot_be_written_keeps_its_state(cut, monkeypatch):
+    """Simulated, since permissions do not bind an administrator."""
+    before = {path: path.read_bytes() for path in cut.iterdir()}
+
+    def refuse(path, *_):
+        raise OSError(errno.EROFS, "Read-only file system", str(path))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", refuse)
+        result = command("resume", cut)
+    assert result.exit_code == 2 and "model.safetensors: Read-only file system" in result.stderr
+    assert {path: path.read_bytes() for path in cut.iterdir()} == before
+    assert command("resume", cut).exit_code == 0
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made by a pickle",)
+
+
+def test_a_checkpoint_runs_no_code(cut):
+    torch.save({"learner": MakesAFolder()}, cut / "checkpoint.pt")
+    result = command("resume", cut)
+    assert result.exit_code == 2 and "damaged" in result.stderr
+    assert not Path("made by a pickle").exists()

@@ -93,7 +93,10 @@ def edit(path, changes):
         ("finished/config.toml", {"data": None}, "report finished", "no 'data'"),
         ("finished/evidence.json", {"features": {}}, "report finished", "no 'points'"),
         ("finished/model.json", {"temperature": -1}, "predict finished .", "above 0"),
-        ("finished/model.json", {"classes": ["one"]}, "predict finished .", "1 classes"),
+        ("finished/model.json", {"classes": ["one"]}, "predict finished .", "2 names"),
+        ("finished/model.json", {"classes": [0, 1]}, "predict finished .", "2 names"),
+        ("finished/model.json", {"std": [0]}, "predict finished .", "above 0"),
+        ("finished/model.json", {"mean": [0, 0]}, "predict finished .", "model.json"),
         (
             "interrupted/run.json",
             {"fingerprint": None},

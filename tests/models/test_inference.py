@@ -33,7 +33,8 @@ def test_a_few_batches_share_all_the_cores(two_cores):
 def test_many_images_get_the_answers_of_a_few(two_cores, shapes, tmp_path):
     classifier = lowkey.train(shapes, out=tmp_path, model="quicknet2", epochs=2, device="cpu")
     images = shapes["test"][0]
-    few = classifier.predict(images)
+    with torch.autocast("cpu"):  # the caller's, which other threads would not see
+        few = classifier.predict(images)
     inputs = [*images, b"no picture"] * 20
     answers = list(classifier.predict_each(inputs))
     assert [isinstance(answer, str) for answer in answers] == ([False] * 30 + [True]) * 20

@@ -106,3 +106,15 @@ def test_the_likelihood_prefers_the_better_model_whatever_its_confidence():
     sharp, timid = (calibrated_likelihood(logits * scale, labels) for scale in (3, 0.05))
     assert sharp == pytest.approx(timid, abs=1e-3)
     assert timid > calibrated_likelihood(logits + 2 * torch.randn_like(logits), labels) + 0.05
+
+
+@pytest.mark.parametrize(("classes", "named"), [(2, 1), (10, 1), (10, 5), (10, 0)])
+def test_a_model_that_is_sure_and_useless_does_not_blame_the_labels(classes, named):
+    """It names only the first few classes or, with none named, guesses among all."""
+    torch.manual_seed(0)
+    labels = torch.arange(400) % classes
+    predicted = labels % named if named else torch.randint(classes, (400,))
+    logits = 12 * F.one_hot(predicted, classes) + 0.3 * torch.randn(400, classes)
+    fit = fit_calibration(logits, labels)
+    assert fit.noise_rate == 0
+    assert score(logits, labels, fit.temperature)["ece"] < 0.08

@@ -9,9 +9,10 @@ import torch
 
 import lowkey
 from lowkey.errors import Interrupted, UsageError
-from lowkey.runs.folder import Run, locked
+from lowkey.runs.folder import Predictions, Run, locked
 from lowkey.training import checkpoints
 from lowkey.training.learner import Learner
+from lowkey.training.run import _validation_likelihood
 
 EVERYTHING = {
     "depth": "half-to-full",
@@ -211,6 +212,19 @@ def test_tuning_adopts_one_of_its_trials(train):
     assert sorted(trials) == pytest.approx([0, 0.03, 0.09])
     assert weights(run) == weights(trials[run.summary["output_decay"]])
     assert run.config["loss"]["output_decay"] == "tune"
+
+
+def test_tuning_judges_a_trial_with_its_curve(train):
+    run = train(epochs=1)
+    torch.manual_seed(0)
+    truth = 3 * torch.randn(2000, 10)
+    truth -= truth.mean(1, keepdim=True)
+    labels = truth.softmax(1).multinomial(1)[:, 0]
+    Predictions(truth.sign() * truth**2, labels, []).save(run.path, "val")
+    curve = {"temperature": 1.0, "curve": {"gain": 1.0, "exponent": 0.5}}
+    (run.path / "summary.json").write_text(json.dumps(run.summary | curve))
+    expected = -torch.nn.functional.cross_entropy(truth, labels).item()
+    assert _validation_likelihood(run) == pytest.approx(expected, abs=2e-3)
 
 
 @pytest.mark.parametrize(("size", "is_float32"), [(2, True), (8, False)])

@@ -19,7 +19,7 @@ from lowkey.cli.report import report
 from lowkey.cli.reproduce import reproduce
 from lowkey.cli.train import resume, train
 from lowkey.console import note
-from lowkey.errors import Interrupted, UsageError
+from lowkey.errors import Interrupted, UsageError, is_out_of_memory
 
 USER_ERROR, INTERRUPTED = 2, 130
 
@@ -35,6 +35,11 @@ class Commands(TyperGroup):
             raise
         except (UsageError, OSError) as error:
             note("\n".join([f"Error: {_cause(error)}", *getattr(error, "__notes__", ())]))
+            sys.exit(USER_ERROR)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            note("Error: Out of memory. Close other programs or, on a GPU, try --device cpu.")
             sys.exit(USER_ERROR)
 
 

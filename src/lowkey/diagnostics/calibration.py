@@ -21,6 +21,7 @@ EVIDENCE = 3.0  # log-likelihood that a parameter must gain; chance does so in 1
 # A network's own errors have heavier tails than a softmax, which also looks like a little noise.
 NOISE_EVIDENCE_SHARE = 0.0015  # of the log-likelihood of guessing
 MIN_NOISE_RATE = 0.02
+MAX_NOISE_SHARE = 0.85  # of the error rate of guessing; beyond it, the model is the likelier fault
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,14 @@ def fit_calibration(logits: Tensor, labels: Tensor, noise_rate: float = 0.0) -> 
     if not count:
         return Calibration(1.0, noise_rate)
     plain, likelihood = _fit(margins, noise_rate)
-    if not noise_rate:
+    if not noise_rate and _names_most_classes(margins, labels):
+        highest = MAX_NOISE_SHARE * (1 - 1 / classes)
         joint, joint_likelihood = _fit(margins, None)
         needed = EVIDENCE * max(1, _unevenness(margins, labels, joint))
         needed += NOISE_EVIDENCE_SHARE * count * math.log(classes)
-        if joint.noise_rate >= MIN_NOISE_RATE and joint_likelihood - likelihood > needed:
+        if MIN_NOISE_RATE <= joint.noise_rate <= highest and joint_likelihood - likelihood > needed:
             return joint
-        if (rate := _errors_far_from_any_boundary(margins)) >= MIN_NOISE_RATE:
+        if MIN_NOISE_RATE <= (rate := _errors_far_from_any_boundary(margins)) <= highest:
             sure, sure_likelihood = _fit(margins, rate)
             if likelihood - sure_likelihood < needed:
                 return sure
@@ -81,6 +83,11 @@ def log_likelihood(log_right: Tensor, classes: int, noise_rate: float | Tensor) 
         return log_right.sum(-1)
     right = log_right.exp()
     return (right + noise_rate * _shift(right, classes)).log().sum(-1)
+
+
+def _names_most_classes(margins: Tensor, labels: Tensor) -> bool:
+    """A model that always names the same few is in no position to judge the labels."""
+    return 2 * len(margins.argmax(1).unique()) > len(labels.unique())
 
 
 def _errors_far_from_any_boundary(margins: Tensor) -> float:

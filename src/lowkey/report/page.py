@@ -13,7 +13,7 @@ from lowkey.report.internals import internal_blocks
 from lowkey.report.mistakes import mistake_blocks
 from lowkey.report.reading import Subject, read_folders
 from lowkey.report.rendering import write_page
-from lowkey.runs.folder import Run, naming_damage, read_json
+from lowkey.runs.folder import Run, read_json
 
 
 def write_report(
@@ -31,8 +31,7 @@ def write_report(
     folders = [Path(path).expanduser() for path in paths]
     saved = Path(figures).expanduser() if figures else None
     with house_style():
-        with naming_damage(*folders):
-            page = build_page(folders)
+        page = build_page(folders)
         return write_page(page, Path(out or folders[0]).expanduser(), saved, format)
 
 

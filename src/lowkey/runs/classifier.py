@@ -171,7 +171,7 @@ class Classifier:
     def _forward(self, model: nn.Module, pixels: Tensor) -> Tensor:
         if not len(pixels):
             return torch.empty(0, len(self.classes))
-        with fast_linear_layers(self.device):
+        with torch.autocast(self.device.type, enabled=False), fast_linear_layers(self.device):
             logits: Tensor = model(self.normalize(pixels))
         return logits
 
@@ -197,8 +197,12 @@ def load(path: Path | str, device: str | torch.device = "auto") -> Classifier:
             model = build_model(spec).eval()
         view, mean, std = View(**saved["view"]), tuple(saved["mean"]), tuple(saved["std"])
         classes, calibration = saved["classes"], stored_calibration(saved)
-        if len(classes) != spec.classes:
-            raise ValueError(f"it names {len(classes)} classes for {spec.classes} outputs")
+        if len(classes) != spec.classes or not all(isinstance(name, str) for name in classes):
+            raise ValueError(f"classes must be {spec.classes} names")
+        if view.shape != (*spec.image_size, spec.channels) or not 0 < view.crop <= 1:
+            raise ValueError("the view does not fit the network")
+        if not normalize(torch.zeros(1, view.channels, 1, 1), mean, std).isfinite().all():
+            raise ValueError("mean and std must be finite, and std above 0")
         return Classifier(model, spec, classes, view, mean, std, run.path, target, *calibration)
 
     classifier = run.read(MODEL, described)

@@ -18,7 +18,7 @@ import tomli_w
 from torch import Tensor
 
 from lowkey.diagnostics.curve import calibrated, stored_calibration
-from lowkey.errors import UsageError, resume_command
+from lowkey.errors import UsageError, is_out_of_memory, resume_command
 from lowkey.files import write_bytes, write_text
 
 T = TypeVar("T")
@@ -130,9 +130,9 @@ def naming_damage(*paths: Path) -> Iterator[None]:
     """Around code that relies on what lowkey stored in these files or folders."""
     try:
         yield
-    except UsageError:
-        raise
     except _DAMAGE as error:
+        if isinstance(error, UsageError) or is_out_of_memory(error):
+            raise
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise UsageError(f"{' or '.join(map(str, paths))} is damaged: {cause}") from error
 

@@ -74,7 +74,7 @@ def _check_held_out(study: Study, worker: Worker) -> None:
                 advice = "raise data.validation, or add images"
             if len(arm.candidates) > 1:
                 raise UsageError(f"{arm.label} is chosen on validation: {advice}.")
-            raise UsageError(f"{arm.label} has no held-out images: {advice}.")
+            raise UsageError(f"{arm.label} has no held-out images: {advice}, or add a test split.")
 
 
 def _check_data_unchanged(study: Study, folder: Path, worker: Worker) -> None:

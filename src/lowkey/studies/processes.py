@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 
 import torch
 
@@ -49,7 +50,7 @@ def train_in_processes(jobs: Sequence[Job], slots: Sequence[Slot]) -> Outcomes:
         if pipe is None:
             pipe, far_end = context.Pipe()
             processes[pipe] = context.Process(target=_serve, args=(far_end, watched, slot))
-            processes[pipe].start()
+            _start_deaf(processes[pipe])
             far_end.close()
         busy[pipe] = (waiting.popleft(), slot)
         with suppress(OSError):  # a dead process shows when its answer is awaited
@@ -78,6 +79,15 @@ def train_in_processes(jobs: Sequence[Job], slots: Sequence[Slot]) -> Outcomes:
             pipe.close()
         for process in processes.values():
             process.join()
+
+
+def _start_deaf(process: BaseProcess) -> None:
+    """So that Ctrl-C does not interrupt its imports. It inherits the ignoring of a signal."""
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        process.start()
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def _serve(pipe: Connection, watched: Connection, slot: Slot) -> None:

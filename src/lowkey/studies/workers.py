@@ -74,7 +74,8 @@ class Worker:
 def placements(run: Path) -> list[dict[str, object]]:
     """Where a run trained, which decides whether its time can be compared: an entry a start."""
     path = run.with_suffix(".placements.json")
-    return list(json.loads(path.read_bytes())) if path.exists() else []
+    entries = json.loads(path.read_bytes()) if path.exists() else []
+    return [{key: entry[key] for key in ("hardware", "shared")} for entry in entries]
 
 
 def _record_placement(run: Path, slot: Slot) -> None:

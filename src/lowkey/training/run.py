@@ -13,7 +13,7 @@ from lowkey.console import note
 from lowkey.decay import auto_beta
 from lowkey.devices import keeping_freed_memory, pick_device, repeatable_kernels
 from lowkey.diagnostics.calibration import calibrated_likelihood
-from lowkey.errors import Interrupted, UsageError
+from lowkey.errors import Interrupted, UsageError, is_out_of_memory
 from lowkey.files import write_bytes, write_json
 from lowkey.runs.folder import CONFIG, FORMAT, ORIGIN, SUMMARY, Run, locked, write_config
 from lowkey.training.checkpoints import PREVIOUS
@@ -91,7 +91,7 @@ def _tune(config: Config, folder: Path, bench: Workbench, world: World) -> None:
 def _validation_likelihood(run: Run) -> float:
     val = run.predictions("val")
     assert val is not None
-    return calibrated_likelihood(val.logits, val.labels)
+    return calibrated_likelihood(run.calibrated(val.logits), val.labels)
 
 
 def _begin(config: Config, folder: Path, fingerprint: str, world: World) -> None:
@@ -132,9 +132,7 @@ def _explained_failures(folder: Path) -> Iterator[None]:
             raise Interrupted(folder) from None
         raise
     except (MemoryError, RuntimeError) as error:
-        # Only CUDA's allocator has a class for this. The others say it in a RuntimeError.
-        says_so = any(words in str(error) for words in ("CPUAllocator", "out of memory"))
-        if says_so or isinstance(error, MemoryError | torch.OutOfMemoryError):
+        if is_out_of_memory(error):
             raise UsageError(
                 "Out of memory. Try a smaller --batch-size, --image-size or --model."
             ) from error
