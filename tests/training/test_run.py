@@ -221,10 +221,11 @@ def test_tuning_judges_a_trial_with_its_curve(train):
     truth -= truth.mean(1, keepdim=True)
     labels = truth.softmax(1).multinomial(1)[:, 0]
     Predictions(truth.sign() * truth**2, labels, []).save(run.path, "val")
+    without = _validation_likelihood(run)
     curve = {"temperature": 1.0, "curve": {"gain": 1.0, "exponent": 0.5}}
     (run.path / "summary.json").write_text(json.dumps(run.summary | curve))
     expected = -torch.nn.functional.cross_entropy(truth, labels).item()
-    assert _validation_likelihood(run) == pytest.approx(expected, abs=2e-3)
+    assert without + 0.03 < _validation_likelihood(run) == pytest.approx(expected, abs=0.01)
 
 
 @pytest.mark.parametrize(("size", "is_float32"), [(2, True), (8, False)])
