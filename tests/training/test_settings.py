@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from lowkey.data.sources import open_source
 from lowkey.errors import InapplicableError, UsageError
+from lowkey.models.pretrained import pretrained_input
+from lowkey.models.registry import check_model_name
 from lowkey.training.config import Config
-from lowkey.training.planning import plan
+from lowkey.training.planning import KNOWN_CROPS, plan
 from lowkey.training.settings import (
     apply_settings,
     flatten,
@@ -67,8 +69,14 @@ def test_any_value_is_refused_or_survives_a_config_file(key, value):
         assert apply_settings(Config(), from_sections(stored)) == config
 
 
+def test_the_photo_recipes_crop_is_timms():
+    name = read_recipe("photos")["model.name"]
+    assert {name: pretrained_input(name)[1]} == KNOWN_CROPS
+
+
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_recipe_plans(name):
+    check_model_name(read_recipe(name)["model.name"])
     assert plan(source(32), name, {}).model.name == read_recipe(name)["model.name"]
 
 

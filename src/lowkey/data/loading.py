@@ -56,6 +56,14 @@ class Dataset:
         }
         return replace(self, classes=list(names), splits=splits)
 
+    def note_skipped(self, most: int = 10) -> None:
+        if self.skipped:
+            note(f"Skipped {len(self.skipped):,} of the images:")
+            for name, reason in self.skipped[:most]:
+                note(f"  {name}: {reason}")
+            if len(self.skipped) > most:
+                note("  and more, which `lowkey inspect` lists.")
+
     def leaks(self) -> dict[str, int]:
         """For `val` and `test`, how many of their images an earlier split holds too."""
         sets = list(self.splits.values())

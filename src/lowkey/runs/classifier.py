@@ -16,12 +16,11 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from lowkey.console import note
 from lowkey.data.augment import normalize
 from lowkey.data.decoding import Picture, UnreadableImageError, decode_batches
 from lowkey.data.images import ImageSet
 from lowkey.data.listing import SPLIT_WORDS
-from lowkey.data.loading import Dataset, load_images
+from lowkey.data.loading import load_images
 from lowkey.data.sources import open_source
 from lowkey.data.view import View
 from lowkey.devices import inference_batch_size, keeping_freed_memory, pick_device
@@ -101,7 +100,7 @@ class Classifier:
         else:
             split = next(name for name in ("test", "val", "train") if name in source.splits)
         dataset = load_images(source, self.view, splits=[split]).with_classes(self.classes)
-        note_skipped(dataset)
+        dataset.note_skipped()
         images = dataset.splits[split]
         with keeping_freed_memory():
             scores = self.score(self.logits(images), images.labels)
@@ -174,15 +173,6 @@ class Classifier:
         with torch.autocast(self.device.type, enabled=False), fast_linear_layers(self.device):
             logits: Tensor = model(self.normalize(pixels))
         return logits
-
-
-def note_skipped(dataset: Dataset, most: int = 10) -> None:
-    if dataset.skipped:
-        note(f"Skipped {len(dataset.skipped):,} of the images:")
-        for name, reason in dataset.skipped[:most]:
-            note(f"  {name}: {reason}")
-        if len(dataset.skipped) > most:
-            note("  and more, which `lowkey inspect` lists.")
 
 
 def load(path: Path | str, device: str | torch.device = "auto") -> Classifier:

@@ -27,6 +27,8 @@ from lowkey.training.settings import (
 
 SMALL_IMAGES = 64  # px; anything larger is a photo
 PHOTO_SIZE = 224  # for a timm network that no recipe gives a size
+# As timm has it. Importing timm would double the time that `inspect` takes on photos.
+KNOWN_CROPS = {"timm/vit_small_patch14_dinov2.lvd142m": 1.0}
 FEWEST_STEPS, MOST_EPOCHS = 300, 60  # of the small-image recipe, on a small set
 
 _NEED_EPOCHS = (
@@ -43,7 +45,8 @@ def plan(source: Source, recipe: str | os.PathLike[str] | None, settings: Settin
     name = recipe_name(source, recipe, given)
     base = read_recipe(name)
     config = apply_settings(Config(), base | given | {"data.source": source.location})
-    check_model_name(config.model.name)
+    if "model.name" in given:
+        check_model_name(config.model.name)
 
     if config.model.name != base.get("model.name") and "data.image_size" not in given:
         config = apply_settings(config, {"data.image_size": 0})  # the recipe's suits its own model
@@ -87,7 +90,9 @@ def view_of(config: Config, source: Source) -> View:
         return View(
             height, width, source.channels, 0.875 if config.augment.crop == "resized" else 1
         )
-    return View(height, width, 3, _pretrained_input(config)[1])
+    return View(
+        height, width, 3, KNOWN_CROPS.get(config.model.name) or _pretrained_input(config)[1]
+    )
 
 
 def describe(config: Config) -> str:

@@ -16,7 +16,7 @@ from lowkey.errors import InapplicableError
 from lowkey.models.network import ModelSpec
 from lowkey.models.quicknet import Whitening
 from lowkey.models.registry import build_model
-from lowkey.runs.classifier import Classifier, note_skipped
+from lowkey.runs.classifier import Classifier
 from lowkey.seeding import derive_seed
 from lowkey.training.config import Config
 from lowkey.training.planning import view_of
@@ -35,7 +35,7 @@ class Workbench:
         view, uncropped = key = view_of(config, self.source), config.augment.crop == "resized"
         if key not in self._loaded:
             self._loaded[key] = load_images(self.source, view, uncropped=uncropped)
-            note_skipped(self._loaded[key])
+            self._loaded[key].note_skipped()
         return self._loaded[key]
 
     def splits(self, config: Config) -> Splits:
