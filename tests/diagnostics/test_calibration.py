@@ -118,3 +118,11 @@ def test_a_model_that_is_sure_and_useless_does_not_blame_the_labels(classes, nam
     fit = fit_calibration(logits, labels)
     assert fit.noise_rate == 0
     assert score(logits, labels, fit.temperature)["ece"] < 0.08
+
+
+def test_a_little_noise_is_not_read_from_a_model_that_mostly_errs():
+    """Such a model is now and then sure and far off, just as if some labels were random."""
+    logits, labels = calibrated(8000, 100, 1.8)
+    logits[:800] = 1.8 * torch.randn(800, 100)
+    assert score(logits, labels)["accuracy"] < 0.25
+    assert fit_calibration(logits, labels).noise_rate == 0

@@ -21,6 +21,7 @@ EVIDENCE = 3.0  # log-likelihood that a parameter must gain; chance does so in 1
 # A network's own errors have heavier tails than a softmax, which also looks like a little noise.
 NOISE_EVIDENCE_SHARE = 0.0015  # of the log-likelihood of guessing
 MIN_NOISE_RATE = 0.02
+MIN_ERROR_SHARE = 1 / 6  # of a model's errors; a weak model's own tails mimic less noise than that
 MAX_NOISE_SHARE = 0.85  # of the error rate of guessing; beyond it, the model is the likelier fault
 
 
@@ -43,13 +44,14 @@ def fit_calibration(logits: Tensor, labels: Tensor, noise_rate: float = 0.0) -> 
         return Calibration(1.0, noise_rate)
     plain, likelihood = _fit(margins, noise_rate)
     if not noise_rate and _names_most_classes(margins, labels):
+        lowest = max(MIN_NOISE_RATE, MIN_ERROR_SHARE * float((margins.amax(1) > 0).float().mean()))
         highest = MAX_NOISE_SHARE * (1 - 1 / classes)
         joint, joint_likelihood = _fit(margins, None)
         needed = EVIDENCE * max(1, _unevenness(margins, labels, joint))
         needed += NOISE_EVIDENCE_SHARE * count * math.log(classes)
-        if MIN_NOISE_RATE <= joint.noise_rate <= highest and joint_likelihood - likelihood > needed:
+        if lowest <= joint.noise_rate <= highest and joint_likelihood - likelihood > needed:
             return joint
-        if MIN_NOISE_RATE <= (rate := _errors_far_from_any_boundary(margins)) <= highest:
+        if lowest <= (rate := _errors_far_from_any_boundary(margins)) <= highest:
             sure, sure_likelihood = _fit(margins, rate)
             if likelihood - sure_likelihood < needed:
                 return sure
