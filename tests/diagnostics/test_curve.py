@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import lowkey
+from lowkey.diagnostics import fit_calibrator
 from lowkey.diagnostics.calibration import Calibration, fit_calibration
 from lowkey.diagnostics.curve import Curve, calibrated, fit_curve
 from lowkey.diagnostics.metrics import score
@@ -30,6 +31,14 @@ def test_it_calibrates_what_no_temperature_can(noise_rate):
     )
     assert bent["ece"] < 0.025 < 0.04 < alone["ece"]
     assert (bent["accuracy"], bent["top5_accuracy"]) == (alone["accuracy"], alone["top5_accuracy"])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_loop_of_ones_own_can_calibrate_while_it_evaluates(mode):
+    with mode():
+        logits, labels = draw(8000, 20, 0.5)
+        calibrate = fit_calibrator(logits[:3000], labels[:3000])
+        assert score(calibrate(logits[3000:]), labels[3000:])["ece"] < 0.025
 
 
 def test_logits_that_a_temperature_calibrates_seldom_get_one():

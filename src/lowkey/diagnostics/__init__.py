@@ -1,5 +1,6 @@
 """The analyses of the report, for any model or its logits."""
 
+from lowkey.diagnostics.curve import fit_calibrator
 from lowkey.diagnostics.features import classifier_features, feature_plane
 from lowkey.diagnostics.layers import active_units, weight_histograms
 from lowkey.diagnostics.metrics import (
@@ -22,6 +23,7 @@ __all__ = [
     "confusion_matrix",
     "coverage",
     "feature_plane",
+    "fit_calibrator",
     "outcomes",
     "output_statistics",
     "reliability",

@@ -5,8 +5,9 @@ undoes that, but a power does. It keeps the order of the classes.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from lowkey.diagnostics.calibration import (
     EVIDENCE,
     FEW_IMAGES,
     Calibration,
+    fit_calibration,
     log_likelihood,
     margins_of,
 )
@@ -47,6 +49,14 @@ def stored_calibration(saved: Mapping[str, Any]) -> tuple[float, Curve | None]:
     return temperature, Curve(**curve) if curve else None
 
 
+def fit_calibrator(logits: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:
+    """Fit on held-out `logits`, as a run does. The result calibrates that model's other logits."""
+    calibration = fit_calibration(logits, labels)
+    curve = fit_curve(logits, labels, calibration)
+    return partial(calibrated, temperature=calibration.temperature, curve=curve)
+
+
+@torch.inference_mode(False)  # which also turns gradients on
 def fit_curve(logits: Tensor, labels: Tensor, calibration: Calibration) -> Curve | None:
     """The most probable curve for held-out `logits`, if it clearly beats the temperature alone."""
     margins, labels = margins_of(logits, labels)
