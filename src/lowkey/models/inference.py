@@ -20,9 +20,9 @@ BATCHES_A_CORE = 4  # with fewer, the cores that finish first would idle for too
 
 
 def map_batches(forward: Callable[[T], R], batches: Iterable[T], count: int) -> Iterator[R]:
-    """`map` over about `count` batches of small images on the CPU, each batch on one core.
+    """`map` over about `count` batches on the CPU, each batch on one core.
 
-    Split among the cores, their layers are so short that the cores mostly wait for each other.
+    Where short layers are split among the cores, these mostly wait for each other.
     """
     cores = torch.get_num_threads()
     if cores == 1 or count < BATCHES_A_CORE * cores:

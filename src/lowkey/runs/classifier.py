@@ -25,6 +25,7 @@ from lowkey.data.sources import open_source
 from lowkey.data.view import View
 from lowkey.devices import inference_batch_size, keeping_freed_memory, pick_device
 from lowkey.diagnostics.curve import Curve, calibrated, stored_calibration
+from lowkey.diagnostics.layers import convolutions
 from lowkey.diagnostics.metrics import score
 from lowkey.errors import UsageError
 from lowkey.files import write_bytes, write_json
@@ -159,10 +160,17 @@ class Classifier:
 
     @property
     def _batch_size(self) -> int:
-        return inference_batch_size(self.view.height * self.view.width, self.device)
+        pixels = self.view.height * self.view.width
+        return inference_batch_size(4 * pixels if self._suits_one_core else pixels, self.device)
+
+    @cached_property
+    def _suits_one_core(self) -> bool:
+        """Convolutions over large images are faster in large batches, split among the cores."""
+        is_small = self.view.height * self.view.width <= SMALL_PIXELS
+        return self.device.type == "cpu" and (is_small or not convolutions(self.model))
 
     def _map(self, work: Callable[[T], R], batches: Iterable[T], images: int) -> Iterator[R]:
-        if self.device.type != "cpu" or self.view.height * self.view.width > SMALL_PIXELS:
+        if not self._suits_one_core:
             return map(work, batches)
         return map_batches(work, batches, images // self._batch_size)
 
