@@ -13,7 +13,7 @@ from lowkey.data.splits import Splits
 from lowkey.decay import auto_beta
 from lowkey.devices import pick_dtype
 from lowkey.diagnostics.calibration import Calibration, fit_calibration
-from lowkey.diagnostics.curve import fit_curve
+from lowkey.diagnostics.curve import Curve, fit_curve
 from lowkey.diagnostics.suspects import Suspects, suspects_from_logits
 from lowkey.models.registry import build_model
 from lowkey.runs.classifier import Classifier
@@ -38,6 +38,7 @@ class Fit:
     images: int
     selected_epoch: int = 1
     metrics: list[dict[str, Any]] = field(default_factory=list)
+    curve: Curve | None = None
 
 
 def fit_frozen(classifier: Classifier, splits: Splits, config: Config) -> Fit:
@@ -98,14 +99,14 @@ def fit_epochs(loop: Loop, head: Fit | None) -> Fit | None:
     model.load_state_dict(history.selected_weights)
     classifier = replace(loop.classifier, model=model.to(loop.device))
 
-    val_logits, calibration = None, Calibration()
+    val_logits, calibration, curve = None, Calibration(), None
     if splits.val:
         val_logits = classifier.logits(splits.val)
         # A head has judged every training label, which says more than a small validation set.
         known_noise = head.calibration.noise_rate if head else 0.0
         calibration = fit_calibration(val_logits, splits.val.labels, known_noise)
         if head is None:  # on pretrained features a curve gains nothing
-            classifier.curve = fit_curve(val_logits, splits.val.labels, calibration)
+            curve = fit_curve(val_logits, splits.val.labels, calibration)
     dynamics, beta = loop.tally.dynamics, loop.config.loss.output_decay
     if isinstance(beta, str):
         beta = auto_beta(len(classifier.classes)) if beta == "auto" else 0.0
@@ -121,4 +122,5 @@ def fit_epochs(loop: Loop, head: Fit | None) -> Fit | None:
         images=sum(row["images"] for row in history.metrics) + (head.images if head else 0),
         selected_epoch=history.selected_epoch,
         metrics=history.metrics,
+        curve=curve,
     )

@@ -17,7 +17,7 @@ from lowkey.training.fitting import Fit
 
 def write_results(fit: Fit, config: Config, name: str, dataset: Dataset, splits: Splits) -> None:
     """`name` is the data's. The summary comes last, since it marks the run as finished."""
-    classifier = replace(fit.classifier, temperature=fit.calibration.temperature)
+    classifier = replace(fit.classifier, temperature=fit.calibration.temperature, curve=fit.curve)
     folder = classifier.path
     classifier.save()
 
