@@ -49,7 +49,8 @@ def test_snippets_run_and_train(page, tmp_path, monkeypatch):
     for snippet in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         if not re.search(r"lowkey\.(train|load)\b", snippet):  # these need a user's own images
             exec(snippet, names)
-    assert model.fc.weight.isfinite().all() and not torch.equal(model.fc.weight, before)
+    after = model.fc.weight.cpu()  # a Trainer moves its model to a GPU, where there is one
+    assert after.isfinite().all() and not torch.equal(after, before)
 
 
 def test_importing_loads_no_framework_and_changes_no_global_state(tmp_path):
