@@ -189,3 +189,19 @@ def test_gathering_outputs_never_reads_a_value_back():
     gathered.update(torch.empty(4, 3, device="meta"), torch.zeros(4, device="meta"))
     with pytest.raises((NotImplementedError, RuntimeError)):
         gathered.result()
+
+
+def test_many_logits_are_calibrated_a_few_rows_at_a_time():
+    random = torch.Generator().manual_seed(0)
+    logits, labels = torch.randn(400, 5000, generator=random), torch.arange(400)
+    rows = []
+
+    def calibrate(chunk):
+        rows.append(len(chunk))
+        return 3 * chunk
+
+    scores = diagnostics.outcomes(logits, labels, calibrate=calibrate).score()
+    assert scores == pytest.approx(diagnostics.score(3 * logits.double(), labels))
+    assert sum(rows) == 400 and max(rows) < 200
+    size = diagnostics.output_statistics(logits, labels)["mean_abs_output"]
+    assert size == pytest.approx(logits.abs().mean().item())

@@ -1,6 +1,7 @@
 """Accuracy and calibration, from logits of shape (images, classes) and integer labels."""
 
 import math
+from collections.abc import Callable, Iterator
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -75,8 +76,17 @@ def score(logits: Tensor, labels: Tensor, temperature: float = 1.0) -> dict[str,
     return outcomes(logits, labels, temperature).score()
 
 
-def outcomes(logits: Tensor, labels: Tensor, temperature: float = 1.0) -> Outcomes:
-    """What `score` averages, image by image."""
+def outcomes(
+    logits: Tensor,
+    labels: Tensor,
+    temperature: float = 1.0,
+    *,
+    calibrate: Callable[[Tensor], Tensor] = lambda logits: logits,
+) -> Outcomes:
+    """What `score` averages, image by image.
+
+    `calibrate` is applied to a few rows at a time, so that no copy of all the logits is made.
+    """
     logits, labels = torch.as_tensor(logits).detach().cpu(), torch.as_tensor(labels).cpu()
     if logits.ndim != 2 or labels.shape != logits.shape[:1] or not logits.numel():
         raise ValueError(
@@ -87,12 +97,16 @@ def outcomes(logits: Tensor, labels: Tensor, temperature: float = 1.0) -> Outcom
         raise ValueError(f"Labels must be integers from 0 to {logits.shape[1] - 1}.")
     if not 0 < temperature < math.inf:
         raise ValueError(f"The temperature must be positive and finite, not {temperature}.")
-    rows = max(1, _CHUNK_LOGITS // logits.shape[1])
     chunks = [
-        _outcomes(chunk.double() / temperature, given)
-        for chunk, given in zip(logits.split(rows), labels.long().split(rows), strict=True)
+        _outcomes(calibrate(chunk.double() / temperature), given)
+        for chunk, given in in_chunks(logits, labels.long())
     ]
     return Outcomes(*(torch.cat(field) for field in zip(*chunks, strict=True)))
+
+
+def in_chunks(logits: Tensor, labels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    rows = max(1, _CHUNK_LOGITS // logits.shape[1])
+    return zip(logits.split(rows), labels.split(rows), strict=True)
 
 
 def _outcomes(logits: Tensor, labels: Tensor) -> Outcomes:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from lowkey.diagnostics.metrics import in_chunks
+
 _NAMES = ("mean_output", "mean_abs_output", "true_output", "other_output", "output_std")
 
 
@@ -44,5 +46,6 @@ def output_statistics(logits: Tensor, labels: Tensor) -> dict[str, float]:
     """
     logits = torch.as_tensor(logits)
     statistics = OutputStatistics(logits.device)
-    statistics.update(logits, torch.as_tensor(labels))
+    for chunk, given in in_chunks(logits, torch.as_tensor(labels)):
+        statistics.update(chunk, given)
     return statistics.result()
