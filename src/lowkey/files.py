@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,6 +11,10 @@ from pathlib import Path
 from typing import TextIO
 
 import platformdirs
+
+_CONTROL = "\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff"  # and bytes that are not Unicode
+_NEEDS_ESCAPE = re.compile(rf"^[\s=+\-@']|[{_CONTROL}]")
+_NUMBER = re.compile(r"[-+][0-9]+(\.[0-9]+)?")
 
 
 @contextmanager
@@ -44,15 +49,25 @@ def write_json(path: Path, value: object) -> None:
 
 
 def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write a table in which no text cell can be taken for a formula."""
+    """Write a table that neither a spreadsheet nor a terminal obeys. `unescaped` undoes that."""
     writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows([_inert(cell) for cell in row] for row in [header, *rows])
+    writer.writerows([_escaped(cell) for cell in row] for row in [header, *rows])
 
 
-def _inert(cell: object) -> object:
-    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
-        return "'" + cell
-    return cell
+def _escaped(cell: object) -> object:
+    """An apostrophe marks a cell as text, in which a backslash starts an escape."""
+    if not isinstance(cell, str) or not _NEEDS_ESCAPE.search(cell) or _NUMBER.fullmatch(cell):
+        return cell
+    return "'" + re.sub(rf"[\\{_CONTROL}]", lambda found: ascii(found[0])[1:-1], cell)
+
+
+def unescaped(cell: str) -> str:
+    """The text that `write_csv` was given. Other people's apostrophes stay."""
+    if not cell.startswith("'"):
+        return cell
+    escape = r"\\([\\tr]|x[0-9a-f]{2}|ud[89a-f][0-9a-f]{2})"
+    text = re.sub(escape, lambda found: found[0].encode().decode("unicode_escape"), cell[1:])
+    return text if _NEEDS_ESCAPE.search(text) else cell
 
 
 def cache_folder() -> Path:
