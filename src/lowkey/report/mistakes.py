@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,10 +20,12 @@ from lowkey.report.canvas import (
     margin_for,
     series,
 )
+from lowkey.report.privacy import shown_name
 from lowkey.report.reading import NO_HELD_OUT, HeldOut, Subject, scored
 
 NAMED_CLASSES = 12  # as many as a phone can show
 OVERVIEW_CELLS = 100
+PAGE_THUMBNAILS = 24
 
 
 def mistake_blocks(subjects: Sequence[Subject]) -> Iterator[Block]:
@@ -38,11 +41,12 @@ def mistake_blocks(subjects: Sequence[Subject]) -> Iterator[Block]:
         tables.append(_class_table(subject, scores, weakest))
     yield from tables
     for subject in subjects:
+        gallery = partial(_gallery, subject, PAGE_THUMBNAILS // (2 * len(subjects)))
         if subject.held_out:
-            yield _gallery(subject, "mistakes", "Most confident mistakes", "It made no mistake.")
+            yield gallery("mistakes", "Most confident mistakes", "It made no mistake.")
         else:
             yield LeftOut(subject.titled("Confusion matrix, class scores, mistakes"), NO_HELD_OUT)
-        yield _gallery(subject, "suspects", "Likely wrong training labels", "No label looks wrong.")
+        yield gallery("suspects", "Likely wrong training labels", "No label looks wrong.")
 
 
 def _confusion(subject: Subject, held_out: HeldOut) -> Chart:
@@ -134,17 +138,17 @@ def _class_table(subject: Subject, scores: ClassScores, order: list[int]) -> Tab
     return Table(subject.titled("Scores of every class"), header, rows, folded=True)
 
 
-def _gallery(subject: Subject, key: str, title: str, if_empty: str) -> Gallery | LeftOut:
+def _gallery(subject: Subject, most: int, key: str, title: str, if_empty: str) -> Gallery | LeftOut:
     title = subject.titled(title)
     exhibits = subject.evidence.get(key, "The run's folder holds no such pictures.") or if_empty
     if isinstance(exhibits, str):
         return LeftOut(title, exhibits)
     thumbnails = []
-    for exhibit in exhibits:
+    for exhibit in exhibits[:most]:
         label, predicted = (subject.classes[exhibit[role]] for role in ("label", "predicted"))
         sureness = f", {exhibit['confidence']:.0%}" if "confidence" in exhibit else ""
         lines = [f"Label: {label}", f"Model: {predicted}{sureness}"]
-        thumbnails.append(Thumbnail(exhibit["jpeg"], exhibit["name"], lines))
+        thumbnails.append(Thumbnail(exhibit["jpeg"], shown_name(exhibit["name"]), lines))
     note = {
         "mistakes": "Held-out images, as the model saw them. Some may be the label's mistake.",
         "suspects": "The first rows of suspects.csv. Some will be hard images, rightly labelled.",

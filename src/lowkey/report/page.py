@@ -11,6 +11,7 @@ from lowkey.report.canvas import house_style
 from lowkey.report.confidence import confidence_blocks
 from lowkey.report.internals import internal_blocks
 from lowkey.report.mistakes import mistake_blocks
+from lowkey.report.privacy import without_folders
 from lowkey.report.reading import Subject, read_folders
 from lowkey.report.rendering import write_page
 from lowkey.runs.folder import Run, read_json
@@ -39,7 +40,8 @@ def build_page(paths: Sequence[Path]) -> Page:
     if observed := [path for path in paths if (path / observation.FILE).is_file()]:
         if len(paths) > 1:
             raise UsageError(f"{observed[0]} is from lowkey observe, and needs a page of its own.")
-        return observation.observation_page(Run(paths[0]).read(observation.FILE, read_json))
+        results = Run(paths[0]).read(observation.FILE, read_json)
+        return observation.observation_page(without_folders(results))
     studies, subjects, hidden = read_folders(paths)
     sections: dict[str, list[Block]] = {}
     for number, study in enumerate(studies, 1):

@@ -13,6 +13,7 @@ from lowkey.diagnostics.metrics import Outcomes, outcomes
 from lowkey.diagnostics.outputs import output_statistics
 from lowkey.errors import UsageError, resume_command
 from lowkey.report.canvas import COLOURS, Legend, series
+from lowkey.report.privacy import from_home, without_folders
 from lowkey.runs.evidence import load_evidence
 from lowkey.runs.folder import STUDY, Run, read_json
 
@@ -61,7 +62,7 @@ class Subject:
             if found is not None and len(found.labels):
                 logits, labels = found.logits, found.labels
                 size = output_statistics(logits, labels)["mean_abs_output"]
-                scaled = outcomes(self.run.calibrated(logits.double()), labels)
+                scaled = outcomes(logits, labels, calibrate=self.run.calibrated)
                 return HeldOut(
                     split, list(found.names), labels, outcomes(logits, labels), scaled, size
                 )
@@ -98,7 +99,7 @@ def read_folders(paths: Sequence[Path]) -> tuple[list[Study], list[Subject], int
             continue
         if not (path / "results.json").exists():
             raise UsageError(f"{path} has not finished. To finish it: {resume_command(path)}")
-        studies.append(Study(label, Run(path).read("results.json", read_json)))
+        studies.append(Study(label, without_folders(Run(path).read("results.json", read_json))))
         prefix = f"{label}: " if len(paths) > 1 else ""
         arms = [arm for arm in studies[-1].results["arms"] if arm["runs"]]
         for arm in arms:  # groups may share a baseline's runs
@@ -117,7 +118,7 @@ def arm_label(arm: dict[str, Any]) -> str:
 
 def _distinct_names(paths: Sequence[Path]) -> list[str]:
     """The folders' names, with as many parents as it takes to tell them apart."""
-    parts = [path.resolve().parts for path in paths]
+    parts = [Path(from_home(str(path.resolve()))).parts for path in paths]
     depth = 1
     while len({each[-depth:] for each in parts}) < len(parts):
         depth += 1

@@ -19,6 +19,9 @@ from lowkey.report.canvas import MISSING_GLYPH
 from lowkey.runs.folder import REPORT
 
 FORMATS = ("png", "pdf", "svg")
+# By these, lowkey knows the files that it may replace.
+_PAGE_MARK = '<p class="soft">lowkey report</p>'
+_FIGURE_MARK = "Drawn by lowkey report"
 
 
 def write_page(page: Page, out: Path, figures: Path | None = None, format: str = "png") -> Path:
@@ -27,14 +30,26 @@ def write_page(page: Page, out: Path, figures: Path | None = None, format: str =
         raise unknown("figure format", format, FORMATS)
     if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
         out /= REPORT
+    charts = [block for block in _blocks(page) if isinstance(block, Chart)]
+    saved = {figures / f"{chart.name}.{format}": chart for chart in charts} if figures else {}
     try:
+        _check_ours(out, _PAGE_MARK, "--out")
+        for path in saved:
+            _check_ours(path, _FIGURE_MARK, "--figures")
         out.parent.mkdir(parents=True, exist_ok=True)
         write_text(out, _html(page))
-        if figures is not None:
-            _save_figures(page, figures, format)
+        _save_figures(saved, page.caveat, format)
     except OSError as error:
         raise UsageError(f"Could not write the report: {error}") from error
     return out
+
+
+def _check_ours(path: Path, mark: str, flag: str) -> None:
+    if path.exists() and path.stat().st_size and mark.encode() not in path.read_bytes():
+        raise UsageError(
+            f"{path} exists already, and is not from lowkey's report. "
+            f"Choose another {flag}, or move that file away."
+        )
 
 
 def _html(page: Page) -> str:
@@ -64,12 +79,10 @@ def _svg(chart: Chart) -> str:
     return base64.b64encode(buffer.getvalue().encode()).decode()
 
 
-def _save_figures(page: Page, folder: Path, format: str) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+def _save_figures(charts: dict[Path, Chart], caveat: str, format: str) -> None:
     with warnings.catch_warnings(record=True, action="always") as raised:
-        for chart in _blocks(page):
-            if isinstance(chart, Chart):
-                _save_figure(chart, page.caveat, folder / f"{chart.name}.{format}")
+        for path, chart in charts.items():
+            _save_figure(chart, caveat, path)
     if format != "svg" and any(re.match(MISSING_GLYPH, str(w.message)) for w in raised or ()):
         console.note("matplotlib has no font for some names. The page and --format svg show them.")
 
@@ -81,5 +94,7 @@ def _save_figure(chart: Chart, caveat: str, path: Path) -> None:
     figure.text(0.02, 1.02, title, weight="bold", va="bottom")
     caption = textwrap.fill(console.printable(f"{chart.caption} {caveat}"), 72)
     figure.text(0.02, -0.02, caption, size=7.5, va="top")
+    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
-        figure.savefig(scratch, format=path.suffix[1:], dpi=300, bbox_inches="tight")
+        mark = {"Creator": _FIGURE_MARK}
+        figure.savefig(scratch, format=path.suffix[1:], dpi=300, bbox_inches="tight", metadata=mark)
