@@ -98,7 +98,10 @@ def time_torchvision(load, cases, device):
         if augment.lighting or augment.flip == "alternate" or augment.policy == "fast-autoaugment":
             return None
         resized = augment.crop == "resized"
-        pixels = images.take_uncropped(indices)[0] if resized else images.take(indices)
+        pixels = images.take(indices)
+        if resized:
+            wholes = zip(*images.take_uncropped(indices), strict=True)
+            pixels = [flat[: h * w].T.reshape(-1, h, w) for flat, (h, w) in wholes]
         pictures = [v2.functional.to_pil_image(image) for image in pixels]
         return min(
             median_ms(partial(batch, compose(api, augment, size), pictures, augment.mixup), device)

@@ -1,6 +1,7 @@
 from collections import Counter
 from dataclasses import asdict, replace
 from itertools import product
+from threading import current_thread
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from scipy.stats import beta, kstest
 from torchvision.transforms import functional as TF
 
 from lowkey.data.augment import Augment, normalize
+from lowkey.data.cache import CachedImages
 from lowkey.data.loading import load_images
 from lowkey.data.sources import open_source
 from lowkey.data.view import View
@@ -197,17 +199,63 @@ def test_cuda_gives_the_cpus_batch_without_synchronising(crop):
 
 @pytest.mark.parametrize("crop", ["padded", "resized"])
 def test_nothing_is_read_back_from_the_device(crop):
-    class WithoutValues:
-        """Images on the meta device, where any read raises, as does mixing in a host tensor."""
-
-        rows = torch.arange(300)
-
-        def take(self, indices):
-            return noise(len(indices)).to("meta")
-
-        def take_uncropped(self, indices):
-            return self.take(indices), torch.ones(len(indices))
-
+    """On the meta device any read raises, as does mixing in a host tensor."""
     augment = only(crop=crop, flip="alternate", policy="fast-autoaugment", **EVERYTHING)
-    batch, mixed = augment(WithoutValues(), WithoutValues.rows, epoch=0, step=0)
+    batch, mixed = run(augment, image_set(noise(300)).to("meta"))
     assert batch.is_meta and mixed.partners.is_meta and mixed.weights.is_meta
+
+
+def test_resized_crops_need_no_embedding_bag():
+    """torch 2.9 has none on MPS."""
+    images = image_set(noise(4, height=70, width=70)).to("meta")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run(only(crop="resized"), images)
+    names = {event.name for event in profile.events()}
+    assert "aten::lerp_" in names and not any("embedding" in name for name in names)
+
+
+def streamed(crop):
+    pixels = noise(40, height=90, width=70).permute(0, 2, 3, 1).numpy()
+    source = open_source((pixels, torch.arange(40).numpy() % 2))
+    images = load_images(source, View(72, 72, 3), uncropped=crop == "resized").splits["train"]
+    return images.subset(torch.arange(39, 3, -1))
+
+
+@pytest.mark.parametrize("crop", ["padded", "resized"])
+def test_prefetched_sets_give_the_same_batches_and_only_threads_read(crop, monkeypatch):
+    images, augment = streamed(crop), only(crop=crop, flip="alternate")
+    batches = torch.randperm(36, generator=stream(0, "order")).split(3)
+    expected = [augment(images, indices, epoch=1, step=2)[0] for indices in batches]
+    readers, read = [], CachedImages.read
+    monkeypatch.setattr(
+        CachedImages, "read", lambda *args: readers.append(current_thread()) or read(*args)
+    )
+    for ready, indices, batch in zip(images.prefetched(batches), batches, expected, strict=True):
+        assert augment(ready, indices, epoch=1, step=2)[0].equal(batch)
+    scored = torch.cat(list(images.batches(9)))
+    assert len(readers) == 12 + 4 and current_thread() not in readers
+    assert scored.equal(images.take(torch.arange(36)))
+    assert augment(ready, batches[0], epoch=1, step=2)[0].equal(expected[0])  # not what it holds
+
+
+def test_a_set_in_memory_is_not_prefetched():
+    images = image_set(noise(4))
+    assert list(images.prefetched(torch.arange(4).split(2))) == [images, images]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("crop", ["padded", "resized"])
+def test_cuda_streams_through_pinned_memory_without_synchronising(crop):
+    images, augment = streamed(crop), only(crop=crop, flip="alternate", **EVERYTHING)
+    batches, on_gpu, results = torch.arange(36).split(3), images.to("cuda"), []
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for ready, indices in zip(on_gpu.prefetched(batches), batches, strict=True):
+            assert ready.ahead.pixels.is_pinned()
+            results.append(augment(ready, indices, epoch=0, step=0)[0])
+        scored = torch.cat(list(on_gpu.batches(5)))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for result, indices in zip(results, batches, strict=True):
+        assert result.equal(augment(on_gpu, indices, epoch=0, step=0)[0])
+    assert scored.cpu().equal(images.take(torch.arange(36)))

@@ -150,26 +150,38 @@ def test_boxes_take_the_shape_of_an_oblong_output():
     assert stretch.min() >= 0.749 and stretch.max() <= 1.334
 
 
+def uncropped(images):
+    """Pictures of any sizes, as `take_uncropped` gives them."""
+    flat = [image.flatten(1).T for image in images]
+    sizes = torch.tensor([image.shape[1:] for image in images])
+    return torch.nn.utils.rnn.pad_sequence(flat, batch_first=True, padding_value=255), sizes
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("channels", [1, 3])
-def test_boxes_are_resized_as_pillow_does(channels):
-    batch = pictures(channels, 40, 40)
-    boxes = [(0, 0, 0.9, 0.8), (0.3, 0.55, 0.7, 0.45), (0.11, 0.2, 0.3, 0.33), (0, 0, 1, 1)]
+def test_boxes_are_resized_as_pillow_does(channels, device):
+    sizes = [(40, 40), (20, 50), (70, 9), (1, 30), (32, 36)]
+    images = [pictures(channels, *size)[0] for size in sizes]
+    boxes = [(0, 0, 0.9, 0.8), (0.3, 0.55, 0.7, 0.45), (0.11, 0.2, 0.3, 0.33), *[(0, 0, 1, 1)] * 2]
 
     def resize(image, box):
-        left, top, width, height = (40 * share for share in box)
+        left, top, width, height = (
+            share * side for share, side in zip(box, 2 * image.size, strict=True)
+        )
         return image.resize((36, 32), Image.BILINEAR, (left, top, left + width, top + height))
 
-    result = resize_boxes(batch, torch.tensor(boxes).T, 32, 36)
-    torch.testing.assert_close(result, with_pillow(resize, batch, boxes), atol=1, rtol=0)
+    flat, sizes = uncropped(images)
+    result = resize_boxes(flat.to(device), sizes, torch.tensor(boxes).T, 32, 36)
+    torch.testing.assert_close(result.cpu(), with_pillow(resize, images, boxes), atol=1, rtol=0)
 
 
 @pytest.mark.parametrize("channels", [1, 3])
 def test_large_boxes_are_cut_at_whole_pixels(channels):
-    batch = pictures(channels, 50, 100)
+    images = [*pictures(channels, 50, 100)[:3], pictures(channels, 70, 30)[0]]
     shares = [(0, 0, 0.9, 0.8), (0.296, 0.55, 0.704, 0.45), (0.999, 0.2, 0.001, 0.3), (0, 0, 1, 1)]
-    boxes = [(0, 0, 90, 40), (30, 28, 100, 50), (99, 10, 100, 25), (0, 0, 100, 50)]
+    boxes = [(0, 0, 90, 40), (30, 28, 100, 50), (99, 10, 100, 25), (0, 0, 30, 70)]
     expected = with_pillow(
-        lambda image, box: image.crop(box).resize((110, 80), Image.BILINEAR), batch, boxes
+        lambda image, box: image.crop(box).resize((110, 80), Image.BILINEAR), images, boxes
     )
-    result = resize_boxes(batch, torch.tensor(shares).T, 80, 110)
+    result = resize_boxes(*uncropped(images), torch.tensor(shares).T, 80, 110)
     torch.testing.assert_close(result, expected, atol=1, rtol=0)

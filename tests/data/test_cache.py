@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import os
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from lowkey.data import cache, decoding
+from lowkey.data import decoding, packs
 from lowkey.data.loading import load_images
 from lowkey.data.sources import open_source
 from lowkey.data.view import View
@@ -44,8 +45,13 @@ def direct(data, view):
     return np.stack([decoding.to_pixels(path, view) for path in decoding.image_files([data])])
 
 
-def cached_files(data, pattern):
-    return list((data.parent / "cache").rglob(pattern))
+def stored(data):
+    """The packs of pixels."""
+    return sorted((data.parent / "cache").glob("images/*"))
+
+
+def stored_bytes(data):
+    return sum(path.stat().st_size for path in stored(data))
 
 
 @both_ways
@@ -70,15 +76,85 @@ def test_batches_on_a_gpu(data, load, view):
     assert batch.is_cuda and torch.equal(batch.cpu(), images.take(indices))
 
 
-def test_uncropped_pictures_are_whole(data):
-    edged = np.zeros((40, 120), np.uint8)
-    edged[:, :20] = 255
-    Image.fromarray(edged).save(data / "b" / "4.png")
+@pytest.mark.parametrize(
+    ("size", "kept"),
+    [
+        ((500, 375), (341, 257)),
+        ((333, 500), (241, 363)),
+        ((300, 200), (300, 200)),
+        ((60, 15), (448, 112)),
+        ((99_000, 1), (87_808, 1)),
+        ((1, 99_000), (1, 87_808)),
+    ],
+)
+def test_uncropped_pictures_are_whole_and_keep_their_shape(data, size, kept):
+    edged = Image.new("L", size)
+    edged.paste(255, (0, 0, max(1, size[0] // 8), max(1, size[1] // 8)))
+    edged.save(data / "b" / "4.png")
     (data / "a" / "0.png").write_text("damaged")
-    images = load_images(open_source(data), View(14, 14, 1), uncropped=True).splits["train"]
-    whole, aspects = images.take_uncropped(torch.tensor([8, 0]))
-    assert (whole.shape, aspects.tolist()) == ((2, 1, 16, 16), [3, 1])
-    assert whole[0, 0, :, 0].min() == 255 and images.take(torch.tensor([8])).max() == 0
+    images = load_images(open_source(data), View(224, 224, 1), uncropped=True).splits["train"]
+    pixels, sizes = images.take_uncropped(torch.tensor([8, 0]))
+    (width, height), whole = kept, pixels[0, : kept[0] * kept[1]]
+    assert sizes.tolist() == [[height, width], [224, 224]]
+    assert whole[0] == 255 and whole.view(height, width)[-1, -1] == 0
+    assert whole.float().mean() == pytest.approx(np.mean(edged), rel=0.2)
+
+
+def test_resized_crops_store_one_copy_of_data_with_the_same_fingerprint(
+    data, load, decoded, pixels_of
+):
+    dataset = load_images(open_source(data), PHOTO, uncropped=True)
+    images, copy = dataset.splits["train"], 72 * 72 * 3
+    images.mean_std()
+    assert stored_bytes(data) // copy == 10
+    held_out, expected = images.subset(torch.tensor([7, 2])), direct(data, PHOTO)[[7, 2]]
+    decoded.clear()
+    for _ in range(2):
+        assert (pixels_of(held_out) == expected).all()
+    assert (len(decoded), stored_bytes(data) // copy) == (2, 12)
+    assert dataset.fingerprint == load(data, PHOTO).fingerprint
+
+
+def test_views_are_decoded_each_time_when_the_disk_has_no_room(data, pixels_of, monkeypatch):
+    images = load_images(open_source(data), PHOTO, uncropped=True).splits["train"]
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    assert (pixels_of(images) == direct(data, PHOTO)).all() and len(stored(data)) == 1
+
+
+@both_ways
+def test_pictures_are_known_by_their_content(data, load, decoded, pixels_of, view):
+    load(data, view)
+    before = stored(data)
+    (data / "a" / "0.png").rename(data / "b" / "relabelled.png")
+    shutil.copy(data / "a" / "1.png", data / "a" / "copy.png")
+    (data / "train").mkdir()
+    for name in "ab":
+        (data / name).rename(data / "train" / name)
+    images = load(moved := data.rename(data.with_name("renamed")), view).splits["train"]
+    assert (len(decoded), stored(data)) == (10, before)
+    assert (pixels_of(images) == direct(moved, view)).all()
+
+
+def test_untouched_files_are_not_read_again(data, load, monkeypatch):
+    before = load(data, PHOTO).fingerprint
+    monkeypatch.delattr(hashlib, "file_digest")
+    assert load(data, PHOTO).fingerprint == before
+
+
+def test_a_file_that_changes_while_it_is_loaded_is_not_stored_as_its_old_self(data, load):
+    changing, decode = data / "a" / "0.png", decoding._decode
+    original = changing.read_bytes()
+
+    def overwrite_first(picture, *args, **kwargs):
+        if picture == changing:
+            Image.new("RGB", (8, 8)).save(changing)
+        return decode(picture, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoding, "_decode", overwrite_first)
+        assert load(data).skipped == [("a/0.png", "it changed while it was being loaded")]
+    changing.write_bytes(original)
+    assert load(data).splits["train"].take(torch.tensor([0])).any()
 
 
 def test_only_new_and_changed_files_are_decoded(data, load, decoded, write_images, pixels_of):
@@ -99,18 +175,23 @@ def test_only_new_and_changed_files_are_decoded(data, load, decoded, write_image
     assert (pixels_of(images) == direct(data, PHOTO)).all()
 
 
-def test_outdated_pixels_are_dropped_under_a_reader_without_harm(data, load, pixels_of):
+def test_a_reader_keeps_its_pixels_when_the_files_change(data, load, pixels_of):
     reader, expected = load(data, PHOTO).splits["train"], direct(data, PHOTO)
     for path in decoding.image_files([data]):
         Image.new("RGB", (9, 9)).save(path)
     assert not pixels_of(load(data, PHOTO).splits["train"]).any()
-    if os.name == "posix":  # Windows keeps a file that is being read
-        assert [file.stat().st_size for file in cached_files(data, "*.pixels")] == [expected.nbytes]
     assert (pixels_of(reader) == expected).all()
+
+
+def test_a_reader_outlives_the_deletion_of_the_cache(data, load, pixels_of):
+    reader = load(data, PHOTO).splits["train"]
+    shutil.rmtree(data.parent / "cache", ignore_errors=True)
+    assert (pixels_of(reader) == direct(data, PHOTO)).all()
 
 
 DAMAGE = {
     "flipped bit": lambda content: content[:300] + bytes([content[300] ^ 1]) + content[301:],
+    "flipped late bit": lambda content: content[:-99] + bytes([content[-99] ^ 1]) + content[-98:],
     "cut short": lambda content: content[: len(content) // 2],
     "emptied": lambda content: b"",
     "zeroed": lambda content: bytes(len(content)),
@@ -118,56 +199,63 @@ DAMAGE = {
 
 
 @both_ways
-@pytest.mark.parametrize("file", ["*.pixels", "index.npz"])
+@pytest.mark.parametrize("kind", ["images", "stamps"])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_cache_never_gives_wrong_pixels(
-    data, load, pixels_of, decoded, view, file, damage
+    data, load, pixels_of, decoded, view, kind, damage
 ):
     load(data, view)
-    (path,) = cached_files(data, file)
+    (path,) = (data.parent / "cache" / kind).iterdir()
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
     expected = direct(data, view)
     for _ in ("noticed", "rebuilt", "warm"):
         decoded.clear()
         assert (pixels_of(load(data, view).splits["train"]) == expected).all()
-    assert not decoded
+    assert not decoded and not path.exists()
 
 
 def test_damage_that_cannot_be_mended_is_named(data, load, pixels_of):
     images = load(data, PHOTO).splits["train"]
-    (path,) = cached_files(data, "*.pixels")
+    (path,) = stored(data)
     path.write_bytes(DAMAGE["zeroed"](path.read_bytes()))
     (data / "b" / "2.png").unlink()
-    with pytest.raises(UsageError, match=r"cache is damaged, and b/2\.png has changed"):
+    with pytest.raises(UsageError, match=r"b/2\.png has changed .* no intact copy"):
         pixels_of(images)
 
 
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
 def test_a_load_that_is_cut_off_keeps_what_it_saved(data, load, decoded, pixels_of, error):
-    saves, save = [], np.savez
+    decode = decoding._decode
 
-    def save_once(*args, **kwargs):
-        if saves:
+    def stop_at_the_seventh(picture, *args, **kwargs):
+        if len(decoded) == 6:
             raise error
-        saves.append(save(*args, **kwargs))
+        return decode(picture, *args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cache, "_SAVE_EVERY", 4)
-        patch.setattr(np, "savez", save_once)
+        patch.setattr(packs, "PACK_RECORDS", 4)
+        patch.setattr(decoding, "_decode", stop_at_the_seventh)
         with pytest.raises((UsageError, KeyboardInterrupt)) as caught:
             load(data, PHOTO)
     assert caught.type is KeyboardInterrupt or caught.match("No space left.*LOWKEY_CACHE")
     expected = direct(data, PHOTO)
     decoded.clear()
     assert (pixels_of(load(data, PHOTO).splits["train"]) == expected).all()
-    assert len(decoded) == 6
+    assert len(decoded) == 4
 
 
-def test_too_little_space_is_found_before_decoding(data, load, decoded, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+@pytest.mark.parametrize(("uncropped", "copies"), [(False, 10 + 4), (True, 17.5 + 4)])
+def test_the_space_for_every_split_is_checked_before_decoding(
+    data, write_images, decoded, monkeypatch, uncropped, copies
+):
+    test = write_images(*(f"test/a/{number}.png" for number in range(4))) / "test"
+    source, free = open_source({"train": data, "test": test}), copies * 72 * 72 * 3 - 1
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free))
     with pytest.raises(UsageError, match="Not enough space"):
-        load(data, PHOTO)
+        load_images(source, PHOTO, uncropped=uncropped)
     assert not decoded
+    free += 1
+    assert len(load_images(source, PHOTO, uncropped=uncropped).splits) == 2
 
 
 def test_a_cache_that_cannot_be_written(data, load, monkeypatch):
@@ -180,7 +268,7 @@ SHARER = """
 import sys, torch
 from lowkey.data import decoding, loading, sources, view
 calls, decode = [], decoding._decode
-decoding._decode = lambda *args: calls.append(1) or decode(*args)
+decoding._decode = lambda *args, **more: calls.append(1) or decode(*args, **more)
 print("ready", flush=True), input()
 dataset = loading.load_images(sources.open_source(sys.argv[1]), view.View(200, 200, 3))
 print(len(calls), sum(int(batch.sum()) for batch in dataset.splits["train"].batches(50)))

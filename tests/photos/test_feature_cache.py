@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from lowkey.data import packs
 from lowkey.data.augment import normalize
 from lowkey.data.loading import load_images
 from lowkey.data.sources import open_source
@@ -15,7 +16,7 @@ MEAN, STD = (0.5, 0.4, 0.3), (0.2, 0.2, 0.3)
 @pytest.fixture
 def model(tmp_path, monkeypatch):
     monkeypatch.setenv("LOWKEY_CACHE", str(tmp_path))
-    monkeypatch.setattr(features, "PIECE_IMAGES", 4)
+    monkeypatch.setattr(packs, "PACK_RECORDS", 4)
     model = build_timm(ModelSpec("timm/test_vit", 2, image_size=(32, 32)))
     model.seen = []
     model.backbone.patch_embed.register_forward_hook(lambda _, x, y: model.seen.extend(y))
@@ -55,10 +56,20 @@ def test_other_pixels_precision_or_weights_are_computed_afresh(model):
     assert 0 < (rounded - exact).abs().max() < 0.1
 
 
-def test_a_damaged_piece_is_computed_again(model, tmp_path):
+def test_an_image_is_known_by_its_pixels_in_any_set(model):
+    images = random_images()
+    before, order = extract(model, images), torch.tensor([9, 3, 3, 0])
+    pixels = torch.cat([images.take(order), random_images(seed=1).take(order[:1])])
+    other = load_images(open_source((pixels, list("abcab"))), View(32, 32, 3)).splits["train"]
+    assert torch.equal(extract(model, other)[:4], before[order])
+    assert len(model.seen) == 11
+
+
+def test_a_damaged_pack_is_computed_again(model, tmp_path):
     before = extract(model, random_images())
-    piece = max(tmp_path.glob("features/*/*"), key=lambda path: path.stat().st_size)
-    content = piece.read_bytes()
-    piece.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
-    assert torch.equal(extract(model, random_images()), before)
-    assert len(model.seen) == 14
+    pack = max(tmp_path.glob("features/*"), key=lambda path: path.stat().st_size)
+    content = pack.read_bytes()
+    pack.write_bytes(bytes([content[0] ^ 1]) + content[1:])
+    for seen in (11, 15, 15):  # the damaged image, then its pack, then nothing
+        torch.testing.assert_close(extract(model, random_images()), before)
+        assert len(model.seen) == seen

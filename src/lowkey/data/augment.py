@@ -121,10 +121,10 @@ class Augment:
 def _resized_crop(
     images: "ImageSet", indices: Tensor, min_area: float, generator: Generator
 ) -> Tensor:
-    squares, aspects = images.take_uncropped(indices)
-    height, width = images.take(indices[:1]).shape[2:]
-    boxes = draw_boxes(aspects, min_area, width / height, generator)
-    return resize_boxes(squares, boxes, height, width)
+    pictures, sizes = images.take_uncropped(indices)
+    height, width, _ = images.store.view.shape
+    boxes = draw_boxes(sizes[:, 1] / sizes[:, 0], min_area, width / height, generator)
+    return resize_boxes(pictures, sizes, boxes, height, width)
 
 
 def _jitter(batch: Tensor, strength: float, generator: Generator) -> Tensor:

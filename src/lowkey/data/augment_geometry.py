@@ -36,12 +36,16 @@ def padded_crop(batch: Tensor, padding: int, generator: Generator) -> Tensor:
     top, left = torch.randint(2 * padding + 1, (2, count, 1), generator=generator)
     padded = F.pad(as_rows(batch), (padding * channels, padding * channels, padding, padding))
     lines = torch.arange(count)[:, None] * padded.shape[1] + top + torch.arange(height)
-    starts = send((lines * padded.shape[2] + left * channels).flatten(), batch.device)
-    # A window's row is a run of bytes, so the crop is one gather from a view of all such runs.
-    # The CPU's index_select copies a run at a time; other backends might first expand the view.
-    runs = padded.flatten().unfold(0, width * channels, 1)
-    rows = runs.index_select(0, starts) if batch.is_cpu else runs[starts]
+    starts = (lines * padded.shape[2] + left * channels).flatten()
+    rows = _runs(padded.flatten(), starts, width * channels)
     return from_rows(rows.unflatten(0, (count, height)), channels)
+
+
+def _runs(values: Tensor, starts: Tensor, length: int) -> Tensor:
+    """`length` values on from each of `starts`: one gather from a view of all such runs."""
+    runs, starts = values.unfold(0, length, 1), send(starts, values.device)
+    # The CPU's index_select copies a run at a time; other backends might first expand the view.
+    return runs.index_select(0, starts) if values.is_cpu else runs[starts]
 
 
 def mirror(batch: Tensor, chosen: Tensor) -> Tensor:
@@ -71,49 +75,53 @@ def draw_boxes(aspects: Tensor, min_area: float, shape: float, generator: Genera
     return torch.cat([(1 - size) * place, size])
 
 
-def resize_boxes(batch: Tensor, boxes: Tensor, height: int, width: int) -> Tensor:
-    """Each uint8 image's box, resized bilinearly to `height` by `width`."""
-    if batch.is_cpu and height * width > _BATCHED_PIXELS:
-        return _resize_singly(batch, boxes, height, width)
+def resize_boxes(pictures: Tensor, sizes: Tensor, boxes: Tensor, height: int, width: int) -> Tensor:
+    """Each box, resized bilinearly, of uint8 pictures as `ImageSet.take_uncropped` gives them."""
+    if pictures.is_cpu and height * width > _BATCHED_PIXELS:
+        return _resize_singly(pictures, sizes, boxes, height, width)
+    count, pixels, channels = pictures.shape
     left, top, box_width, box_height = boxes
-    channels = batch.shape[1]
-    rows = _resample(as_rows(batch), top, box_height, height, group=1)
-    columns = _resample(rows.mT, left, box_width, width, group=channels)
-    return from_rows(columns.mT.contiguous(), channels)
+    ys, down = _neighbours(top, box_height, sizes[:, :1], height)
+    xs, across = _neighbours(left, box_width, sizes[:, 1:], width)
+    each, first = torch.arange(count)[:, None], xs[0, :, :1]
+
+    # Blend the rows above and below. Of each, as much is taken as the widest box needs.
+    length = (int((xs - first).max()) + 1) * channels
+    starts = (each * pixels + ys * sizes[:, 1:] + first) * channels
+    rows = _runs(F.pad(pictures.flatten(), (0, length)), starts.flatten(), length)
+    above, below = rows.view(2, count, height, length).float()
+    rows = above.lerp_(below, send(down, pictures.device)[:, :, None])
+
+    # Then the columns, turned into rows, which are far quicker to gather.
+    columns = rows.mT.reshape(-1, channels * height)
+    picks = send((each * (length // channels) + xs - first).flatten(), pictures.device)
+    before, after = columns.index_select(0, picks).view(2, count, width, channels * height)
+    blended = before.lerp_(after, send(across, pictures.device)[:, :, None]).round_()
+    turned = blended.to(torch.uint8).view(count, width * channels, height)
+    return from_rows(turned.mT.contiguous(), channels)
 
 
-def _resize_singly(batch: Tensor, boxes: Tensor, height: int, width: int) -> Tensor:
-    """With boxes of whole pixels, torch's kernel for bytes is four times as fast on a CPU."""
-    sides = torch.tensor([batch.shape[3], batch.shape[2]])[:, None]
-    sizes = (boxes[2:] * sides).round().clamp(min=1)
-    starts = (boxes[:2] * sides).round().minimum(sides - sizes)
-    whole = torch.cat([starts, starts + sizes]).long().T.tolist()
-    crops = [
-        image[None, :, top:bottom, left:right]
-        for image, (left, top, right, bottom) in zip(batch, whole, strict=True)
-    ]
-    return torch.cat([F.interpolate(crop, (height, width), mode="bilinear") for crop in crops])
-
-
-def _resample(lines: Tensor, start: Tensor, extent: Tensor, size: int, group: int) -> Tensor:
-    """Resize the middle axis of a uint8 tensor, along which `group` lines belong to each pixel.
-
-    Each new line is a weighted sum of two old ones, which is what an embedding bag computes.
-    """
-    count, total, length = lines.shape
-    pixels = total // group
+def _neighbours(start: Tensor, extent: Tensor, pixels: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Along one axis, the two old pixels around each new one, and the weight of the second."""
     centres = start[:, None] + extent[:, None] * (torch.arange(size) + 0.5) / size
-    positions = (centres * pixels - 0.5).clamp(0, pixels - 1).repeat_interleave(group, dim=1)
-    offsets = torch.arange(count)[:, None] * total + torch.arange(group).repeat(size)
-    neighbours = torch.stack([positions.floor(), positions.ceil()]).long() * group + offsets
-    weights = torch.stack([1 - positions.frac(), positions.frac()])
-    sums = F.embedding_bag(
-        send(neighbours.flatten(1).T, lines.device),
-        lines.contiguous().float().flatten(0, 1),
-        mode="sum",
-        per_sample_weights=send(weights.flatten(1).T, lines.device),
-    )
-    return sums.round_().to(torch.uint8).view(count, size * group, length)
+    positions = (centres * pixels - 0.5).clamp(min=0).minimum(pixels - 1)
+    return torch.stack([positions.floor(), positions.ceil()]).long(), positions.frac()
+
+
+def _resize_singly(
+    pictures: Tensor, sizes: Tensor, boxes: Tensor, height: int, width: int
+) -> Tensor:
+    """With boxes of whole pixels, torch's kernel for bytes is four times as fast on a CPU."""
+    sides = sizes.T.flip(0)
+    extents = (boxes[2:] * sides).round().clamp(min=1)
+    starts = (boxes[:2] * sides).round().minimum(sides - extents)
+    numbers = torch.cat([starts, starts + extents, sides]).long().T.tolist()
+    crops = []
+    for pixels, (left, top, right, bottom, columns, rows) in zip(pictures, numbers, strict=True):
+        image = pixels[: rows * columns].view(1, rows, columns, -1).permute(0, 3, 1, 2)
+        crop = image[:, :, top:bottom, left:right]
+        crops.append(F.interpolate(crop, (height, width), mode="bilinear"))
+    return torch.cat(crops)
 
 
 def holes(batch: Tensor, side: int | Tensor, generator: Generator) -> tuple[Tensor, Tensor]:

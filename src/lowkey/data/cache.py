@@ -1,215 +1,155 @@
-"""Decoded images on disk, so that each file is decoded once and any number can be streamed.
+"""Decoded images on disk, so that each picture is decoded once and any number can be streamed.
 
-A split has one file of pixels, which only grows, and an index that says whose pixels lie in which
-slot. Writers take a lock; a reader needs none, because no slot is ever rewritten.
+A picture is known by its content, so its name, its place and its label may change.
 """
 
-import errno
-import itertools
+import hashlib
 import math
-import shutil
-import tempfile
-import threading
 import uuid
-import weakref
-import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import astuple, replace
 from pathlib import Path
-from typing import IO, Any
 
-import filelock
 import numpy as np
 import PIL
-from numpy.typing import NDArray
 
-from lowkey.console import note, progress_bar
-from lowkey.data.decoding import Decoded, decode_all
-from lowkey.data.listing import Listing, Rows, Stamps, digest
-from lowkey.data.pictures import Pixels
+from lowkey.console import progress_bar
+from lowkey.data import decoding
+from lowkey.data.eviction import SCRATCH, Lease, make_room
+from lowkey.data.listing import Listing, Rows, digest
+from lowkey.data.packs import Keys, Packs, Record
+from lowkey.data.pictures import Picture, Pixels, UnreadableImageError
 from lowkey.data.view import View
 from lowkey.errors import UsageError
-from lowkey.files import cache_folder, replacing
 
-_VERSION = 1  # raise it whenever decoding gives other pixels
-_SLOT = np.dtype([("stamp", "<u8"), ("digest", "<u8"), ("aspect", "<f4")])
-_SAVE_EVERY = 8192  # images that an interruption can cost
+_VERSION = 2  # raise it whenever decoding gives other pixels
 
 
-@dataclass(frozen=True)
-class Job:
-    """The pictures of a listing, as one view sees them."""
+def content_keys(listing: Listing, lease: Lease) -> Keys | None:
+    """A hash of each picture's bytes, which is remembered for as long as its file is untouched.
 
-    listing: Listing
-    view: View
-    squeeze: bool = False
+    Pictures in memory have none: a data set may give other pixels each time that it is asked.
+    """
+    if listing.stamps is None:
+        return None
+    stamps = listing.stamps()
+    rows, known = np.arange(len(stamps)), Packs("stamps", None, stamps, lease)
 
-    @property
-    def image_bytes(self) -> int:
-        return math.prod(self.view.shape)
+    def hashed(new: Rows) -> Iterator[Record | None]:
+        with progress_bar("Reading", len(new)) as advance:
+            for key in decoding.map_pictures(_content_key, listing.read(new)):
+                yield None if key is None else (b"", (key, 0, 0))
+                advance(1)
 
-    def folder(self, identity: str) -> Path:
-        how = _VERSION, PIL.__version__, self.view.shape, float(self.view.crop), self.squeeze
-        return cache_folder() / "images" / f"{digest(ascii((identity, how)).encode()):016x}"
-
-    def decode(self, rows: Rows) -> Iterator[Decoded | str]:
-        return decode_all(self.listing.read(rows), self.view, squeeze=self.squeeze)
+    known.fill(rows, hashed)
+    return np.where(known.has(rows), known.facts(rows)[:, 0], stamps)
 
 
 class CachedImages:
-    """The readable pictures of a job, on disk. `rows` are their rows in the listing."""
+    """A listing's pictures as a view sees them or, with `whole`, uncropped.
 
-    def __init__(self, job: Job, identity: str) -> None:
-        self._job = job
-        self.failures: dict[int, str] = {}
-        self._index_path: Path | None = None
-        with _explaining_disk_errors():
-            if job.listing.stamps is None:  # nothing would tell whether such pictures changed
-                stamps = np.arange(len(job.listing.labels), dtype=np.uint64)
-                self._file: IO[bytes] = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
-                index = self._extend(self._file, np.empty(0, _SLOT), stamps, lambda _: None)
+    What the cache lacks, because it was never stored or is damaged, is decoded from the data.
+    """
+
+    def __init__(
+        self, listing: Listing, keys: Keys | None, view: View, lease: Lease, *, whole: bool = False
+    ) -> None:
+        self._listing, self._keys, self._view, self._whole = listing, keys, view, whole
+        self.rows: Rows = np.arange(len(listing.labels))  # which positions refer to
+        self.shape = (view.whole_pixels, view.channels) if whole else view.shape
+        self._reasons: dict[int, str] = {}
+        if keys is None:
+            self._packs = Packs(SCRATCH, uuid.uuid4(), self.rows.astype(np.uint64), lease)
+        else:
+            how = _VERSION, PIL.__version__, astuple(replace(view, crop=float(view.crop))), whole
+            self._packs = Packs("images", how, keys, lease)
+
+    @property
+    def missing_bytes(self) -> int:
+        """At most: a small picture's whole copy takes less."""
+        return len(self._packs.missing(self.rows)) * math.prod(self.shape)
+
+    @property
+    def view_digests(self) -> Keys:
+        """Of each stored picture's pixels in the view."""
+        return self._packs.facts(self.rows)[:, 2]
+
+    @property
+    def sizes(self) -> Rows:
+        """Each stored picture's height and width."""
+        return self._packs.facts(self.rows)[:, :2].astype(np.int64)
+
+    def store_all(self) -> dict[int, str]:
+        """The reason for each row that cannot be read. Those are tried again every time."""
+        self._packs.fill(self.rows, self._records)
+        lacking = self.rows[~self._packs.has(self.rows)].tolist()
+        return {row: self._reasons[self._key(row)] for row in lacking}
+
+    def store(self, positions: Rows) -> None:
+        """Keep these too, if there is room."""
+        with suppress(OSError):
+            missing = self._packs.missing(self.rows[positions])
+            make_room(len(missing) * math.prod(self.shape))
+            self._packs.fill(missing, self._records)
+
+    def read(self, positions: Rows, out: Pixels) -> None:
+        """Fill `out`, (N, *shape). A whole picture takes the start of its line, row after row."""
+        rows, lines = self.rows[positions], out.reshape(len(out), math.prod(self.shape))
+        lacking = ~self._packs.read(rows, lines)
+        if not lacking.any():
+            return
+        wanted = np.unique(rows[lacking])
+        digests = self._packs.facts(wanted)[:, 2].tolist()  # 0 for what was never stored
+        for row, stored, result in zip(wanted, digests, self._decode(wanted), strict=True):
+            if isinstance(result, str) or stored not in (0, result[1][2]):
+                raise UsageError(
+                    f"{self._listing.names[row]} has changed since it was loaded, "
+                    "and the cache has no intact copy of it."
+                )
+            lines[rows == row, : len(result[0])] = np.frombuffer(result[0], np.uint8)
+
+    def _key(self, row: int) -> int:
+        return row if self._keys is None else int(self._keys[row])
+
+    def _records(self, rows: Rows) -> Iterator[Record | None]:
+        with progress_bar("Decoding", len(rows)) as advance:
+            for row, result in zip(rows.tolist(), self._decode(rows), strict=True):
+                if isinstance(result, str):
+                    self._reasons[self._key(row)] = result
+                yield None if isinstance(result, str) else result
+                advance(1)
+
+    def _decode(self, rows: Rows) -> Iterator[Record | str]:
+        def attempt(picture: Picture | UnreadableImageError) -> tuple[Record, int | None] | str:
+            try:
+                pixels = decoding.to_pixels(picture, self._view)
+                view_digest = digest(pixels)  # this identifies a whole copy too
+                if self._whole:
+                    pixels = decoding.to_whole(picture, self._view)
+            except UnreadableImageError as error:
+                return str(error)
+            record = pixels.tobytes(), (pixels.shape[0], pixels.shape[1], view_digest)
+            return record, None if self._keys is None else _content_key(picture)
+
+        results = decoding.map_pictures(attempt, self._listing.read(rows), self._view)
+        for row, result in zip(rows.tolist(), results, strict=True):
+            if isinstance(result, str):
+                yield result
+            elif self._keys is None or result[1] == self._key(row):
+                yield result[0]
             else:
-                stamps = job.listing.stamps()
-                self._index_path = job.folder(identity) / "index.npz"
-                index = self._open_shared(self._index_path, stamps)
-        weakref.finalize(self, self._file.close)
-        slots = _find(stamps, index)
-        self.rows = np.flatnonzero(slots >= 0)
-        self._slots = slots[self.rows]
-        self.digests: Stamps = index["digest"][self._slots]
-        self.aspects: NDArray[np.float32] = index["aspect"][self._slots]
-        self._checked = np.zeros(len(self.rows), bool)
-        self._reading = threading.Lock()
-
-    def read(self, positions: Rows) -> Pixels:
-        """Plain reads, where a memory map would count the whole file as the process's memory."""
-        images = np.empty((len(positions), *self._job.view.shape), np.uint8)
-        slots = self._slots[positions]
-        starts = np.flatnonzero(np.diff(slots, prepend=-2) != 1).tolist()
-        with self._reading, _explaining_disk_errors():
-            for start, end in zip(starts, [*starts[1:], len(slots)], strict=False):
-                self._file.seek(int(slots[start]) * self._job.image_bytes)
-                run = images[start:end]
-                if self._file.readinto(run.data) != run.nbytes:  # type: ignore[attr-defined]
-                    self._checked[positions[start:end]] = False
-        unchecked = np.flatnonzero(~self._checked[positions])
-        found = np.array([digest(images[i]) for i in unchecked.tolist()], np.uint64)
-        intact = found == self.digests[positions[unchecked]]
-        self._checked[positions[unchecked[intact]]] = True
-        if not intact.all():
-            damaged = unchecked[~intact]
-            images[damaged] = self._decode_again(positions[damaged])
-        return images
-
-    def _decode_again(self, positions: Rows) -> Pixels:
-        if self._index_path and self._index_path.exists():
-            note("The image cache is damaged. Reading from the data; the next run rebuilds it.")
-            with suppress(OSError):
-                self._index_path.unlink()
-        self._index_path = None
-        unique, order = np.unique(positions, return_inverse=True)
-        images = []
-        for position, result in zip(unique, self._job.decode(self.rows[unique]), strict=True):
-            if isinstance(result, str) or digest(result[0]) != int(self.digests[position]):
-                name = self._job.listing.names[self.rows[position]]
-                raise UsageError(f"The image cache is damaged, and {name} has changed since.")
-            images.append(result[0])
-        return np.stack(images)[order]
-
-    def _open_shared(self, index_path: Path, stamps: Stamps) -> NDArray[Any]:
-        folder = index_path.parent
-        folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
-            path, index = _usable_index(index_path, stamps, self._job.image_bytes)
-            for leftover in {*folder.glob("*.pixels"), *folder.glob(".*.partial")} - {path}:
-                with suppress(OSError):  # Windows keeps a file that another run is reading
-                    leftover.unlink()
-
-            def save(grown: NDArray[Any]) -> None:
-                with replacing(index_path) as scratch, scratch.open("wb") as file:
-                    np.savez(file, name=path.stem, index=grown)
-
-            with path.open("ab") as pixels:
-                index = self._extend(pixels, index, stamps, save)
-            self._file = path.open("rb")
-        return index
-
-    def _extend(
-        self,
-        pixels: IO[bytes],
-        index: NDArray[Any],
-        stamps: Stamps,
-        save: Callable[[NDArray[Any]], None],
-    ) -> NDArray[Any]:
-        """Append the pictures that `index` lacks. Unreadable ones are tried again every time."""
-        missing = np.flatnonzero(_find(stamps, index) < 0)
-        if not len(missing):
-            return index
-        pixels.truncate(len(index) * self._job.image_bytes)  # what an interrupted writer left
-        needed = len(missing) * self._job.image_bytes
-        if needed > shutil.disk_usage(cache_folder()).free:
-            raise OSError(errno.ENOSPC, f"Not enough space for {needed / 1e6:,.0f} MB of images")
-        with progress_bar("Decoding", len(missing)) as advance:
-            results = zip(missing.tolist(), self._job.decode(missing), strict=True)
-            for _ in range(0, len(missing), _SAVE_EVERY):
-                added = []
-                for row, result in itertools.islice(results, _SAVE_EVERY):
-                    if isinstance(result, str):
-                        self.failures[row] = result
-                    else:
-                        pixels.write(result[0].data)
-                        added.append((stamps[row], digest(result[0]), result[1]))
-                    advance(1)
-                if added:
-                    pixels.flush()
-                    index = np.concatenate([index, np.array(added, _SLOT)])
-                    save(index)
-        return index
+                yield "it changed while it was being loaded"
 
 
-def _usable_index(index_path: Path, stamps: Stamps, image_bytes: int) -> tuple[Path, NDArray[Any]]:
-    """The pixel file and its index; new ones if they are absent, damaged or mostly out of date."""
-    with suppress(OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
-        with index_path.open("rb") as file, np.load(file, allow_pickle=False) as saved:
-            path = index_path.with_name(f"{saved['name']}.pixels")
-            index = saved["index"]
-        is_whole = index.dtype == _SLOT and path.stat().st_size >= len(index) * image_bytes
-        if is_whole and 2 * np.count_nonzero(_find(stamps, index) >= 0) >= len(index):
-            return path, index
-    return index_path.with_name(f"{uuid.uuid4().hex}.pixels"), np.empty(0, _SLOT)
-
-
-def _find(stamps: Stamps, index: NDArray[Any]) -> Rows:
-    """The slot of each stamp, or -1."""
-    if not len(index):
-        return np.full(len(stamps), -1)
-    order = np.argsort(index["stamp"], kind="stable")
-    slots = order[np.searchsorted(index["stamp"][order], stamps).clip(max=len(index) - 1)]
-    return np.where(index["stamp"][slots] == stamps, slots, -1)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    lock = filelock.FileLock(folder / "lock")
-    try:
-        lock.acquire(timeout=2)
-    except filelock.Timeout:
-        note("Waiting for another process, which is decoding the same images.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-@contextmanager
-def _explaining_disk_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        where = f" ({error.filename})" if error.filename else ""
-        raise UsageError(
-            f"Cannot use the image cache{where}: {error.strerror or error}. "
-            "Make room, or set LOWKEY_CACHE to a writable folder on a disk that has some."
-        ) from error
+def _content_key(picture: Picture | UnreadableImageError) -> int | None:
+    """None for what cannot be read. Decoding it gives the reason."""
+    if isinstance(picture, bytes):
+        return digest(picture)
+    if isinstance(picture, np.ndarray):
+        return digest(ascii((picture.shape, picture.dtype.str)).encode() + picture.tobytes())
+    with suppress(OSError, ValueError):
+        if isinstance(picture, Path) and picture.is_file():  # opening a pipe would wait for ever
+            with picture.open("rb", buffering=0) as file:
+                return int.from_bytes(hashlib.file_digest(file, "sha1").digest()[:8])
+    return None

@@ -1,12 +1,13 @@
 """From pictures to a view's pixels: the one path that training and prediction share."""
 
 import itertools
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -29,15 +30,15 @@ from lowkey.threads import map_in_threads
 __all__ = [
     "Picture",
     "UnreadableImageError",
-    "decode_all",
     "decode_batches",
     "image_files",
+    "map_pictures",
     "to_pixels",
+    "to_whole",
 ]
 
 T = TypeVar("T")
 R = TypeVar("R")
-Decoded: TypeAlias = tuple[Pixels, float]  # with the upright picture's width over its height
 
 _JPEG = ("JPEG", "MPO")
 _CHUNK = 8  # pictures a task
@@ -46,38 +47,45 @@ _TINY_SIDE = 100
 _loading = threading.Lock()  # a caller may pass one unread PIL image many times
 
 
-def to_pixels(picture: Picture, view: View) -> Pixels:
+def to_pixels(picture: Picture | UnreadableImageError, view: View) -> Pixels:
     """The uint8 (H, W, C) pixels of a path, encoded bytes, a PIL image, an array or a tensor.
 
     The picture is laid on white, averaged down by the largest power of two that leaves it enough
     pixels, turned upright, and its centred box is resized with Pillow's bicubic filter.
     """
-    return _decode(picture, view, squeeze=False)[0]
+    return _decode(picture, view, whole=False)
 
 
-def decode_all(
-    pictures: Iterable[Picture | UnreadableImageError], view: View, *, squeeze: bool = False
-) -> Iterator[Decoded | str]:
-    """Each picture decoded, or the reason why not, in order. `squeeze` resizes without cropping."""
+def to_whole(picture: Picture | UnreadableImageError, view: View) -> Pixels:
+    """All of the picture in its own shape, with from the view's pixels to `view.whole_pixels`."""
+    return _decode(picture, view, whole=True)
 
-    def attempt(picture: Picture | UnreadableImageError) -> Decoded | str:
-        try:
-            return _decode(picture, view, squeeze)
-        except UnreadableImageError as error:
-            return str(error)
 
+def map_pictures(
+    function: Callable[[Picture | UnreadableImageError], R],
+    pictures: Iterable[Picture | UnreadableImageError],
+    view: View | None = None,
+) -> Iterator[R]:
+    """`map`, in threads if the first picture, or the `view` to be made of it, is large enough."""
     remaining = iter(pictures)
     first = list(itertools.islice(remaining, 1))
-    in_order = map if first and _is_tiny(first[0], view) else _in_threads
-    yield from in_order(attempt, itertools.chain(first, remaining))
+    in_order = map if not first or _is_tiny(first[0], view) else _in_threads
+    yield from in_order(function, itertools.chain(first, remaining))
 
 
 def decode_batches(
     items: Iterable[Picture], view: View, batch_size: int
 ) -> Iterator[tuple[torch.Tensor, list[str | None]]]:
     """For each `batch_size` items: those readable as uint8 (B, C, H, W), and each one's error."""
-    for results in _chunks(decode_all(items, view), batch_size):
-        readable = [result[0] for result in results if not isinstance(result, str)]
+
+    def attempt(picture: Picture | UnreadableImageError) -> Pixels | str:
+        try:
+            return to_pixels(picture, view)
+        except UnreadableImageError as error:
+            return str(error)
+
+    for results in _chunks(map_pictures(attempt, items, view), batch_size):
+        readable = [result for result in results if not isinstance(result, str)]
         batch = np.stack(readable) if readable else np.empty((0, *view.shape), np.uint8)
         errors = [result if isinstance(result, str) else None for result in results]
         yield torch.from_numpy(batch).permute(0, 3, 1, 2), errors
@@ -96,11 +104,14 @@ def image_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     return files
 
 
-def _decode(picture: Picture | UnreadableImageError, view: View, squeeze: bool) -> Decoded:
+def _decode(picture: Picture | UnreadableImageError, view: View, whole: bool) -> Pixels:
     if _is_unread_jpeg(picture):  # decode it as its file is, and leave the caller's image alone
         picture = picture.filename  # type: ignore[union-attr]
     with opened(picture) as source:
-        spare = int(min(source.size) * view.crop / max(view.height, view.width))
+        if whole:
+            spare = min(*source.size, math.isqrt(math.prod(source.size) // view.whole_pixels))
+        else:
+            spare = int(min(source.size) * view.crop / max(view.height, view.width))
         factor = 1 << max(0, spare.bit_length() - 1)
         if factor > 1 and source is not picture and source.format in _JPEG:
             source.draft(None, (source.width // factor, source.height // factor))
@@ -112,19 +123,29 @@ def _decode(picture: Picture | UnreadableImageError, view: View, squeeze: bool) 
             image = image.reduce(factor)
         if (turn := upright_turn(source)) is not None:
             image = image.transpose(turn)
-        aspect = image.width / image.height
-        box = None if squeeze else _centred_box(image, view)
-        image = image.resize((view.width, view.height), Image.Resampling.BICUBIC, box)
+        if whole:
+            image = image.resize(_whole_size(image, view), Image.Resampling.BICUBIC)
+        elif image.size != (view.width, view.height) or view.crop < 1:
+            size, box = (view.width, view.height), _centred_box(image, view)
+            image = image.resize(size, Image.Resampling.BICUBIC, box)
         image = in_srgb(image, source.info.get("icc_profile"))
         mode = "L" if view.channels == 1 else "RGB"
         pixels = np.array(image if image.mode == mode else image.convert(mode))
-        return pixels.reshape(view.shape), aspect
+        return pixels.reshape(image.height, image.width, view.channels)
 
 
-def _is_tiny(picture: Picture | UnreadableImageError, view: View) -> bool:
+def _whole_size(image: Image.Image, view: View) -> tuple[int, int]:
+    """A small picture is enlarged here, so that training sees it through prediction's filter."""
+    own = image.width * image.height
+    scale = math.sqrt(min(max(own, view.height * view.width), view.whole_pixels) / own)
+    height = min(max(1, round(image.height * scale)), view.whole_pixels)
+    return min(max(1, round(image.width * scale)), view.whole_pixels // height), height
+
+
+def _is_tiny(picture: Picture | UnreadableImageError, view: View | None) -> bool:
     """Such pictures take more Python than decoding, and threads would halve their speed."""
     with suppress(UnreadableImageError), opened(picture) as image:
-        return max(*image.size, view.height, view.width) <= _TINY_SIDE
+        return max(*image.size, *(view.shape if view else ())) <= _TINY_SIDE
     return False
 
 

@@ -1,28 +1,45 @@
 """A set of decoded, labelled images that hands out batches, from memory or from disk."""
 
-from collections.abc import Iterator, Sequence
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lowkey.data.augment_geometry import send
 from lowkey.data.cache import CachedImages
+from lowkey.data.packs import Keys
+from lowkey.data.view import View
+from lowkey.threads import map_in_threads
 
 _STATISTICS_BYTES = 2**24  # of pixels that the mean and deviation are taken from
+_READERS = 4  # threads that read ahead
 
 
 @dataclass(frozen=True, eq=False)
 class Store:
-    """One split's pixels, which all of its subsets share. Tensors are uint8 (N, H, W, C)."""
+    """One split's uint8 pixels, which all of its subsets share."""
 
-    key: str
+    view: View
     names: Sequence[str]
-    groups: Tensor
-    pixels: Tensor | CachedImages
-    uncropped: Tensor | CachedImages | None = None
-    aspects: Tensor | None = None
+    digests: Keys  # of each image's `pixels`
+    pixels: Tensor | CachedImages  # (N, H, W, C)
+    uncropped: Tensor | CachedImages | None = None  # (N, the most pixels of any picture, C)
+    sizes: Tensor | None = None  # each uncropped picture's height and width
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+
+class _Batch(NamedTuple):
+    """What has been read from the cache into the host's memory."""
+
+    source: CachedImages
+    rows: Tensor
+    pixels: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +50,7 @@ class ImageSet:
     rows: Tensor  # positions in the store
     labels: Tensor
     true_labels: Tensor  # before any injected noise
+    ahead: _Batch | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -40,7 +58,8 @@ class ImageSet:
     @property
     def key(self) -> str:
         """Identifies the pixels of the whole store; `rows` says which of them are in this set."""
-        return self.store.key
+        content = ascii(self.store.view.shape).encode() + self.store.digests.tobytes()
+        return hashlib.sha256(content).hexdigest()[:32]
 
     @property
     def device(self) -> torch.device:
@@ -50,24 +69,43 @@ class ImageSet:
     def names(self) -> Sequence[str]:
         return [self.store.names[row] for row in self.rows.tolist()]
 
+    @property
+    def digests(self) -> Keys:
+        """A hash of each image's pixels."""
+        return self.store.digests.take(self.rows.numpy())
+
     @cached_property
     def groups(self) -> Tensor:
         """A number an image, shared by duplicates, also across splits."""
-        return self.store.groups[self.rows]
+        return torch.from_numpy((self.digests >> np.uint64(1)).astype(np.int64))
 
     def take(self, indices: Tensor) -> Tensor:
-        return self._gather(self.store.pixels, self.rows[indices])
+        return self._gather(self.store.pixels, self.rows[indices]).permute(0, 3, 1, 2)
 
     def take_uncropped(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """Whole pictures squeezed to a square, and on the CPU each one's width over its height."""
-        if self.store.uncropped is None or self.store.aspects is None:
+        """Whole pictures, (B, pixels, C), and on the CPU each one's height and width, (B, 2).
+
+        A picture's pixels come row after row, and whatever follows them means nothing.
+        """
+        if self.store.uncropped is None or self.store.sizes is None:
             raise RuntimeError("Only a training split loaded with uncropped=True has these.")
         rows = self.rows[indices]
-        return self._gather(self.store.uncropped, rows), self.store.aspects[rows]
+        return self._gather(self.store.uncropped, rows), self.store.sizes[rows]
+
+    def prefetched(self, batches: Iterable[Tensor]) -> Iterator["ImageSet"]:
+        """For each tensor of indices, this set with those images already read for training.
+
+        These are the uncropped pictures if the set has any. The reading threads pin memory for
+        CUDA, and leave the copy to the device to whoever takes the batch.
+        """
+        store = self.store
+        return self._ahead(store.pixels if store.uncropped is None else store.uncropped, batches)
 
     def batches(self, size: int) -> Iterator[Tensor]:
-        for start in range(0, len(self), size):
-            yield self._gather(self.store.pixels, self.rows[start : start + size])
+        if isinstance(self.store.pixels, CachedImages):
+            self.store.pixels.store(self.rows.numpy())  # what is scored once is often scored again
+        parts = torch.arange(len(self)).split(size) if len(self) else ()
+        return map(ImageSet.take, self._ahead(self.store.pixels, parts), parts)
 
     def subset(self, indices: Tensor) -> "ImageSet":
         return ImageSet(
@@ -84,8 +122,7 @@ class ImageSet:
 
     def mean_std(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Of each channel on a scale of 0 to 1, from evenly spaced images."""
-        image_bytes = self.take(torch.tensor([0])).numel()
-        count = min(len(self), max(64, _STATISTICS_BYTES // image_bytes))
+        count = min(len(self), max(64, _STATISTICS_BYTES // math.prod(self.store.view.shape)))
         sample = self.take(torch.arange(count) * len(self) // count).cpu()
         # Counting grey levels is exact, so the result is the same with any number of threads.
         counts = torch.stack(
@@ -97,11 +134,25 @@ class ImageSet:
         std = (shares * (levels - mean[:, None]) ** 2).sum(1).sqrt().clamp(min=1 / 255)
         return tuple(mean.tolist()), tuple(std.tolist())
 
-    def _gather(self, pixels: Tensor | CachedImages, rows: Tensor) -> Tensor:
-        without_waiting = self.device.type == "cuda"
+    def _ahead(
+        self, pixels: Tensor | CachedImages, batches: Iterable[Tensor]
+    ) -> Iterator["ImageSet"]:
         if isinstance(pixels, Tensor):
-            batch = pixels.index_select(0, rows.to(self.device, non_blocking=without_waiting))
-        else:
-            batch = torch.from_numpy(pixels.read(rows.numpy()))
-            batch = batch.to(self.device, non_blocking=without_waiting)
-        return batch.permute(0, 3, 1, 2)
+            return (self for _ in batches)
+        rows = (self.rows[indices] for indices in batches)
+        read = map_in_threads(partial(self._read, pixels), rows, _READERS)
+        return (replace(self, ahead=batch) for batch in read)
+
+    def _read(self, source: CachedImages, rows: Tensor) -> _Batch:
+        pin = self.device.type == "cuda"
+        pixels = torch.empty(len(rows), *source.shape, dtype=torch.uint8, pin_memory=pin)
+        source.read(rows.numpy(), pixels.numpy())
+        return _Batch(source, rows, pixels)
+
+    def _gather(self, pixels: Tensor | CachedImages, rows: Tensor) -> Tensor:
+        if isinstance(pixels, Tensor):
+            return pixels.index_select(0, send(rows, self.device))
+        batch = self.ahead
+        if batch is None or batch.source is not pixels or not batch.rows.equal(rows):
+            batch = self._read(pixels, rows)
+        return send(batch.pixels, self.device)

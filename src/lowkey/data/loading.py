@@ -1,6 +1,7 @@
 """From a source to decoded splits that share one list of classes."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from lowkey.console import note
-from lowkey.data.cache import CachedImages, Job
+from lowkey.data.cache import CachedImages, content_keys
+from lowkey.data.eviction import Lease, explaining_disk_errors, make_room
 from lowkey.data.images import ImageSet, Store
-from lowkey.data.listing import UNLABELLED, Listing, class_name, digest, some
+from lowkey.data.listing import UNLABELLED, Listing, Rows, class_name, digest, some
 from lowkey.data.sources import Source
 from lowkey.data.view import View
 from lowkey.errors import UsageError
@@ -20,7 +22,6 @@ from lowkey.errors import UsageError
 # Small images are held in memory, up to a little more than Tiny-ImageNet. The rest stream.
 _SMALL_IMAGE_BYTES = 64 * 64 * 3
 _MEMORY_BYTES = 1_500_000_000
-_UNCROPPED_SCALE = 8 / 7  # 256 px for a view of 224
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +80,7 @@ def load_images(
 ) -> Dataset:
     """Decode those of `splits` that the source has, by default all, or find them in the cache.
 
-    With `uncropped`, the training split also gets whole pictures, for random resized crops.
+    With `uncropped`, the training split is kept as whole pictures, for random resized crops.
     """
     wanted = list(source.splits if splits is None else splits)
     if not set(wanted) & set(source.splits):
@@ -87,23 +88,25 @@ def load_images(
             f"The data has no {' or '.join(wanted)} split, only {', '.join(source.splits)}."
         )
     position = {name: index for index, name in enumerate(source.classes)}
-    loaded, skipped = {}, []
-    for split, listing in source.splits.items():
-        if split not in wanted:
-            continue
-        is_labelled = listing.labels != UNLABELLED
-        if not is_labelled.all():
-            unlabelled = np.flatnonzero(~is_labelled).tolist()
-            skipped += [(listing.names[row], "no label") for row in unlabelled]
-            listing = listing.select(np.flatnonzero(is_labelled))
-        identity = f"{source.location or listing.names[0]} {split}"
-        store, rows, failures = _load_store(listing, view, identity)
-        skipped += [(listing.names[row], reason) for row, reason in failures.items()]
-        if uncropped and split == "train":
-            store = _with_uncropped(store, listing.select(rows.numpy()), view, identity)
-        table = torch.tensor([position.get(name, -1) for name in listing.classes])
-        labels = table[torch.from_numpy(listing.labels)[rows]]
-        loaded[split] = ImageSet(store, torch.arange(len(rows)), labels, labels)
+    jobs, loaded, skipped = {}, {}, []
+    with explaining_disk_errors():
+        lease = Lease()
+        for split, listing in source.splits.items():
+            if split not in wanted:
+                continue
+            is_labelled = listing.labels != UNLABELLED
+            if not is_labelled.all():
+                unlabelled = np.flatnonzero(~is_labelled).tolist()
+                skipped += [(listing.names[row], "no label") for row in unlabelled]
+                listing = listing.select(np.flatnonzero(is_labelled))
+            jobs[split] = _Job(listing, view, uncropped and split == "train", lease)
+        make_room(sum(copy.missing_bytes for job in jobs.values() for copy in job.to_store))
+        for split, job in jobs.items():
+            listing, (store, rows, failures) = job.listing, job.run()
+            skipped += [(listing.names[row], reason) for row, reason in failures.items()]
+            table = torch.tensor([position.get(name, -1) for name in listing.classes])
+            labels = table[torch.from_numpy(listing.labels[rows])]
+            loaded[split] = ImageSet(store, torch.arange(len(rows)), labels, labels)
     dataset = Dataset(source.classes, view, loaded, source.is_split, skipped)
     for split, count in dataset.leaks().items():
         if count:
@@ -114,45 +117,54 @@ def load_images(
     return dataset
 
 
-def _load_store(
-    listing: Listing, view: View, identity: str
-) -> tuple[Store, Tensor, dict[int, str]]:
-    """The readable pictures, their rows in the listing, and the reasons for the other rows."""
-    array = listing.array
-    pixels: Tensor | CachedImages
-    failures: dict[int, str] = {}
-    is_decoded = array is not None and array.shape[1:] == view.shape and view.crop == 1
-    if array is not None and is_decoded and array.nbytes <= _MEMORY_BYTES:
-        array = np.require(array, requirements=["C", "W"])
-        pixels, rows = torch.from_numpy(array), np.arange(len(array))
-        digests = np.array([digest(image) for image in array], np.uint64)
-    else:
-        cached = CachedImages(Job(listing, view), identity)
-        rows, digests, failures = cached.rows, cached.digests, cached.failures
+class _Job:
+    """The loading of one split. What it will add to the cache is known before it runs."""
+
+    def __init__(self, listing: Listing, view: View, uncropped: bool, lease: Lease) -> None:
+        self.listing, self.view, array = listing, view, listing.array
+        is_decoded = array is not None and array.shape[1:] == view.shape and view.crop == 1
+        is_held = array is not None and is_decoded and array.nbytes <= _MEMORY_BYTES
+        keys = content_keys(listing, lease) if uncropped or not is_held else None
+        self.views = None if is_held else CachedImages(listing, keys, view, lease)
+        self.whole = CachedImages(listing, keys, view, lease, whole=True) if uncropped else None
+        # Beside whole pictures, few views are ever needed, and files can give those later.
+        self.views_wait = uncropped and keys is not None
+        copies = (None if self.views_wait else self.views, self.whole)
+        self.to_store = [copy for copy in copies if copy]
+
+    def run(self) -> tuple[Store, Rows, dict[int, str]]:
+        """The readable pictures, their rows in the listing, and the reasons for the other rows."""
+        listing, views, whole = self.listing, self.views, self.whole
+        failures = {row: why for copy in self.to_store for row, why in copy.store_all().items()}
+        rows = np.delete(np.arange(len(listing.labels)), list(failures))
         if not len(rows):
             raise UsageError(
                 f"None of {len(failures):,} images can be read. "
                 f"The first is {listing.names[0]}: {failures[0]}."
             )
-        pixels = _in_memory_if_small(cached, view)
-    key = hashlib.sha256(ascii(view.shape).encode() + digests.tobytes()).hexdigest()[:32]
-    names = [listing.names[row] for row in rows.tolist()]
-    groups = torch.from_numpy((digests >> np.uint64(1)).astype(np.int64))
-    return Store(key, names, groups, pixels), torch.from_numpy(rows), failures
+        for copy in filter(None, (views, whole)):
+            copy.rows = rows
+        pixels: Tensor | CachedImages
+        if views:
+            digests = self.to_store[0].view_digests
+            pixels = views if self.views_wait else self._in_memory_if_small(views)
+        else:
+            assert listing.array is not None
+            array = listing.array[rows] if failures else listing.array
+            array = np.require(array, requirements=["C", "W"])
+            digests = np.array([digest(image) for image in array], np.uint64)
+            pixels = torch.from_numpy(array)
+        store = Store(self.view, [listing.names[row] for row in rows.tolist()], digests, pixels)
+        if whole:
+            sizes = torch.from_numpy(whole.sizes)
+            whole.shape = (int(sizes.prod(1).max()), self.view.channels)
+            store = replace(store, uncropped=self._in_memory_if_small(whole), sizes=sizes)
+        return store, rows, failures
 
-
-def _with_uncropped(store: Store, listing: Listing, view: View, identity: str) -> Store:
-    side = round(max(view.height, view.width) * _UNCROPPED_SCALE)
-    square = View(side, side, view.channels)
-    cached = CachedImages(Job(listing, square, squeeze=True), identity)
-    for row, reason in cached.failures.items():
-        raise UsageError(f"{listing.names[row]} changed while it was being loaded: {reason}.")
-    whole = _in_memory_if_small(cached, square)
-    return replace(store, uncropped=whole, aspects=torch.from_numpy(cached.aspects))
-
-
-def _in_memory_if_small(cached: CachedImages, view: View) -> Tensor | CachedImages:
-    image_bytes, count = view.height * view.width * view.channels, len(cached.rows)
-    if image_bytes <= _SMALL_IMAGE_BYTES and count * image_bytes <= _MEMORY_BYTES:
-        return torch.from_numpy(cached.read(np.arange(count)))
-    return cached
+    def _in_memory_if_small(self, cached: CachedImages) -> Tensor | CachedImages:
+        shape = (len(cached.rows), *cached.shape)
+        if math.prod(self.view.shape) > _SMALL_IMAGE_BYTES or math.prod(shape) > _MEMORY_BYTES:
+            return cached
+        pixels = np.empty(shape, np.uint8)
+        cached.read(np.arange(len(pixels)), pixels)
+        return torch.from_numpy(pixels)

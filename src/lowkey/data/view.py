@@ -15,3 +15,8 @@ class View:
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, self.channels
+
+    @property
+    def whole_pixels(self) -> int:
+        """The most that is kept of an uncropped picture: 341×257 of a 4:3 photo, for 224×224."""
+        return self.height * self.width * 7 // 4

@@ -1,21 +1,21 @@
 """A frozen backbone's features, computed once and kept on disk."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import safetensors.torch
+import numpy as np
 import torch
 from torch import Tensor
 
 from lowkey.console import progress_bar
 from lowkey.data.augment import normalize
+from lowkey.data.eviction import Lease, explaining_disk_errors, make_room
 from lowkey.data.images import ImageSet
+from lowkey.data.listing import Rows
+from lowkey.data.packs import Packs
 from lowkey.devices import inference_batch_size
-from lowkey.files import cache_folder, write_bytes
 from lowkey.models.inference import fast_linear_layers
-
-PIECE_IMAGES = 2048  # the most that an interruption loses
 
 
 def extract_features(
@@ -30,45 +30,37 @@ def extract_features(
 ) -> Tensor:
     """What `model` feeds its classifier: float32 (images, features), on the CPU.
 
-    Runs share features when `identity`, which names the model, its weights and the pixels agree.
+    Runs share an image's features when its pixels, the weights and `identity`, which names the
+    model, agree.
     """
     model.to(device).eval()
-    key = hashlib.sha256(repr((identity, images.key, [*mean, *std], dtype, device.type)).encode())
+    view, width = images.store.view, model.get_classifier().in_features
+    weights = hashlib.sha256()
     for name, tensor in model.backbone.state_dict().items():
-        key.update(name.encode())
-        key.update(tensor.cpu().contiguous().numpy().data)
-    folder = cache_folder() / "features" / key.hexdigest()[:32]
-    folder.mkdir(parents=True, exist_ok=True)
+        weights.update(name.encode())
+        weights.update(tensor.cpu().contiguous().numpy().data)
+    how = identity, weights.hexdigest(), view.shape, [*mean, *std], dtype, device.type
 
-    known: dict[int, Tensor] = {}
-    for path in sorted(folder.glob("*.safetensors")):
-        content = path.read_bytes()
-        if path.name == _name_of(content):  # a damaged piece is computed again
-            piece = safetensors.torch.load(content)
-            known.update(zip(piece["rows"].tolist(), piece["features"], strict=True))
+    def computed(rows: Rows) -> Iterator[Tensor]:
+        batch_size = inference_batch_size(view.height * view.width, device)
+        batches = images.subset(torch.from_numpy(rows)).batches(batch_size)
+        with progress_bar("Computing features", len(rows)) as advance:
+            for batch in batches:
+                feature_map = model.forward_features(normalize(batch.to(device), mean, std))
+                yield from model.forward_head(feature_map, pre_logits=True).float().cpu()
+                advance(len(batch))
 
-    rows = images.rows.tolist()
-    missing = [position for position, row in enumerate(rows) if row not in known]
-    batch_size = inference_batch_size(images.take(torch.tensor([0]))[0, 0].numel(), device)
+    rows, features = np.arange(len(images)), torch.empty(len(images), width, dtype=torch.float32)
     with (
-        progress_bar("Computing features", len(missing)) as advance,
+        explaining_disk_errors(),
         torch.no_grad(),
         torch.autocast(device.type, dtype, enabled=dtype != torch.float32),
         fast_linear_layers(device),
     ):
-        for start in range(0, len(missing), PIECE_IMAGES):
-            part = images.subset(torch.tensor(missing[start : start + PIECE_IMAGES]))
-            outputs = []
-            for batch in part.batches(batch_size):
-                feature_map = model.forward_features(normalize(batch.to(device), mean, std))
-                outputs.append(model.forward_head(feature_map, pre_logits=True).float().clone())
-                advance(len(batch))
-            piece = {"rows": part.rows, "features": torch.cat(outputs).cpu()}
-            known.update(zip(part.rows.tolist(), piece["features"], strict=True))
-            content = safetensors.torch.save(piece)
-            write_bytes(folder / _name_of(content), content)
-    return torch.stack([known[row] for row in rows])
-
-
-def _name_of(content: bytes) -> str:
-    return f"{hashlib.sha256(content).hexdigest()[:32]}.safetensors"
+        packs = Packs("features", how, images.digests, Lease())
+        make_room(len(packs.missing(rows)) * features[:1].nbytes)
+        packs.fill(rows, lambda new: ((row.numpy().tobytes(), (0, 0, 0)) for row in computed(new)))
+        damaged = rows[~packs.read(rows, features.numpy().view(np.uint8))]
+        if len(damaged):
+            features[damaged] = torch.stack(list(computed(damaged)))
+    return features
