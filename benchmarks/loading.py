@@ -48,11 +48,13 @@ def image_folder_pass(data, workers):
     return count, time.perf_counter() - start, peak_memory_mb()
 
 
-def link_ten_times(photos, folder):
+def copy_ten_times(photos, folder):
     for photo in photos.glob("*/*"):
         (folder / photo.parent.name).mkdir(parents=True, exist_ok=True)
         for copy in range(10):
-            (folder / photo.parent.name / f"{copy}-{photo.name}").symlink_to(photo.resolve())
+            # A byte after the picture's end keeps the cache from knowing it for a copy.
+            content = photo.read_bytes() + bytes([copy])
+            (folder / photo.parent.name / f"{copy}-{photo.name}").write_bytes(content)
     return folder
 
 
@@ -65,7 +67,7 @@ def main(options):
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     header = ["Images", "Seconds", "Images a second", "Peak MB"]
     with tempfile.TemporaryDirectory() as scratch:
-        cache, many = Path(scratch, "cache"), link_ten_times(photos, Path(scratch, "many"))
+        cache, many = Path(scratch, "cache"), copy_ten_times(photos, Path(scratch, "many"))
         results = {
             f"ImageFolder, {workers} workers": in_process(image_folder_pass, photos, workers)
             for workers in (0, cores)

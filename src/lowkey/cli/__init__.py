@@ -10,6 +10,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from lowkey.cli.cache import cache
 from lowkey.cli.compare import compare
 from lowkey.cli.export import export
 from lowkey.cli.inspect import inspect
@@ -59,7 +60,7 @@ app = typer.Typer(
 )
 for command in (
     *(train, resume, evaluate, predict, inspect, export),
-    *(compare, reproduce, report, observe),
+    *(compare, reproduce, report, observe, cache),
 ):
     app.command()(command)
 

@@ -4,6 +4,7 @@ An entry is a file or folder at `KIND/NAME` in the cache, and its modification t
 """
 
 import errno
+import functools
 import math
 import os
 import re
@@ -24,10 +25,11 @@ from lowkey.files import cache_folder
 DEFAULT_LIMIT_GB = 50
 SCRATCH = "scratch"  # the kind of entry that only the job that made it can use
 
-_HASHED = r"[0-9a-f]{16,}(-[0-9a-f]{32}\.pack)?"
+_PACK = r"[0-9a-f]{16}-[0-9a-f]{32}\.pack"
 # Only these names are ever removed: LOWKEY_CACHE may be a folder that has an `images` of its own.
 _NAMES = {
-    **dict.fromkeys(("images", "features", "stamps", "grey", "archives", SCRATCH), _HASHED),
+    **dict.fromkeys(("images", "stamps", "grey", "archives"), _PACK + "|[0-9a-f]{16}"),
+    **dict.fromkeys(("features", SCRATCH), _PACK + "|[0-9a-f]{32}"),
     "downloads": "cifar10|cifar100|fashion-mnist|svhn",
 }
 
@@ -46,11 +48,7 @@ class Lease:
     """
 
     def __init__(self) -> None:
-        self._list = cache_folder() / "locks" / f"{uuid.uuid4().hex}.lease"
         self._held: list[Path] = []
-        lock = filelock.FileLock(f"{self._list}.lock", thread_local=False)
-        lock.acquire()
-        weakref.finalize(self, _end_lease, lock, self._list, self._held)
 
     def hold(self, paths: Iterable[Path]) -> None:
         """Entries need not exist yet. One that exists after this call stays."""
@@ -59,6 +57,23 @@ class Lease:
             file.writelines(f"{path.parent.name}/{path.name}\n" for path in paths)
         self._held += paths
         _touch(paths)
+
+    @functools.cached_property
+    def _list(self) -> Path:
+        """Made at its first use, since small arrays load without a writable cache."""
+        path = cache_folder() / "locks" / f"{uuid.uuid4().hex}.lease"
+        lock = filelock.FileLock(f"{path}.lock", thread_local=False)
+        lock.acquire()
+        weakref.finalize(self, _end_lease, lock, path, self._held)
+        return path
+
+
+@functools.cache
+def keep(entry: Path) -> Lease:
+    """Hold an entry until this process ends. It is for data that is read from the cache."""
+    lease = Lease()
+    lease.hold([entry])
+    return lease
 
 
 def size_limit() -> int:
