@@ -118,6 +118,30 @@ def test_a_colour_profile_is_applied_and_a_broken_one_ignored():
     assert (corners(to_pixels(encoded(QUADRANTS, icc_profile=b"junk"), VIEW)) == COLOURS).all()
 
 
+def test_a_profile_is_judged_by_what_it_does_and_not_by_its_name():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    curve = srgb.index(b"para")  # shared by the three channels; make it a power of one
+    linear = srgb[: curve + 8] + bytes([0, 0, 0, 0, 0, 1, 0, 0]) + srgb[curve + 16 :]
+    grey = np.full((8, 8, 3), 55, np.uint8)
+    for profile, level in ((srgb, 55), (linear, 128)):
+        assert (to_pixels(encoded(grey, icc_profile=profile), VIEW) == level).all()
+
+
+@pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
+@pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
+@pytest.mark.parametrize("crop", [1.0, 0.8])
+def test_crop_modes_and_interpolations_are_timms(crop, crop_mode, interpolation):
+    from timm.data import create_transform
+
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (60, 100, 3), np.uint8))
+    settings = {"crop_mode": crop_mode, "interpolation": interpolation}
+    transform = create_transform(
+        120, crop_pct=crop, mean=(0.2, 0.4, 0.6), normalize=False, **settings
+    )
+    ours = to_pixels(picture, View(120, 120, 3, crop, border="#336699", **settings))
+    assert np.abs(ours - transform(picture).permute(1, 2, 0).int().numpy()).max() <= 2
+
+
 def test_the_crop_is_central():
     framed = np.zeros((40, 80), np.uint8)
     framed[8:32, 28:52] = 200

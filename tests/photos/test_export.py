@@ -1,6 +1,8 @@
 """The code in docs/export.md, run against `predict`."""
 
+import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,12 +10,14 @@ import pillow_heif
 import pytest
 import torch
 from PIL import Image, ImageCms
+from safetensors import safe_open
 
 import lowkey
 from lowkey.cli.export import export
 from lowkey.data.decoding import to_pixels
 from lowkey.data.view import View
 from lowkey.errors import UsageError
+from lowkey.runs.export import export_model
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +42,6 @@ def pictures(tmp_path_factory):
     # A profile that is not sRGB: the same one with its red and blue swapped.
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = srgb.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
-    swapped = swapped.replace("sRGB".encode("utf-16-be"), "Swap".encode("utf-16-be"))
 
     colour.resize((1203, 901)).save(folder / "large.jpg")
     colour.resize((20, 27)).save(folder / "small.bmp")
@@ -69,7 +72,17 @@ def photos(tmp_path_factory, vit_weights):
     return classifier
 
 
-@pytest.mark.parametrize("view", [View(32, 32, 3), View(28, 40, 1, 0.875), View(168, 168, 3)])
+@pytest.mark.parametrize(
+    "view",
+    [
+        View(32, 32, 3),
+        View(28, 40, 1, 0.875),
+        View(168, 168, 3),
+        View(28, 40, 3, 0.9, "squash", "bilinear"),
+        View(40, 28, 3, 0.9, "border", border="#7c7468"),
+        View(32, 32, 1, 1, "border", border="#7c7468"),
+    ],
+)
 def test_the_manual_makes_the_same_pixels(manual, pictures, view):
     for path in pictures:
         np.testing.assert_array_equal(
@@ -84,6 +97,21 @@ def test_safetensors_predicts_without_lowkey(manual, pictures, photos, tmp_path)
     )
     assert classes == photos.classes
     np.testing.assert_allclose(probabilities, photos.predict(pictures), atol=1e-4)
+
+
+def test_another_view_is_stated_so_that_code_for_centre_crops_fails(
+    manual, pictures, photos, tmp_path
+):
+    squashing = replace(photos, view=View(32, 32, 3, 0.9, "squash", "bilinear"))
+    for classifier, key in ((photos, "crop"), (squashing, "crop_pct")):
+        export_model(classifier, "safetensors", file := tmp_path / key)
+        with safe_open(file, "pt") as stored:
+            assert json.loads(stored.metadata()["preprocessing"]).keys() & {"crop", "crop_pct"} == {
+                key
+            }
+            assert json.loads(stored.metadata()["license"]) == "apache-2.0"
+        _, probabilities = manual["predict_safetensors"](file, pictures)
+        np.testing.assert_allclose(probabilities, classifier.predict(pictures), atol=1e-4)
 
 
 @pytest.mark.slow

@@ -1,3 +1,6 @@
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
+
 import huggingface_hub
 import pytest
 import safetensors.torch
@@ -7,7 +10,7 @@ import torch
 from lowkey.errors import InapplicableError, UsageError
 from lowkey.models.inference import fast_linear_layers
 from lowkey.models.network import ModelSpec
-from lowkey.models.pretrained import build_timm, load_pretrained
+from lowkey.models.pretrained import build_timm, load_pretrained, note_licence, pretrained_input
 
 VIT = ModelSpec("timm/test_vit", 3, image_size=(32, 32), normalized_head=True)
 
@@ -103,3 +106,60 @@ def test_fast_linear_layers_change_no_result(gradients):
     with torch.set_grad_enabled(gradients), fast_linear_layers(torch.device("cpu")):
         fast = model(images)
     torch.testing.assert_close(fast, model(images))
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "advice"),
+    [(401, "GatedRepo", "gated: accept"), (404, "EntryNotFound", "404: choose another model")],
+)
+def test_a_refusal_by_the_hub_is_not_a_missing_network(status, code, advice, tmp_path, monkeypatch):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        url = f"http://127.0.0.1:{hub.server_port}/model.safetensors"
+        monkeypatch.setattr(huggingface_hub, "hf_hub_url", lambda *_: url)
+        Thread(target=hub.handle_request, daemon=True).start()
+        with pytest.raises(UsageError, match=advice) as caught:
+            load_pretrained(build_timm(VIT), VIT)
+    assert "network" not in str(caught.value)
+
+
+def test_a_restrictive_licence_is_shown(capsys, hub_cache):
+    note_licence(VIT.name)
+    assert not capsys.readouterr().err
+    spec = ModelSpec("timm/convnextv2_atto.fcmae", 2)
+    with pytest.raises(UsageError):
+        load_pretrained(build_timm(spec), spec)
+    assert "'cc-by-nc-4.0', which forbids commercial use" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        *(("swinv2_tiny_window8_256", 256), ("maxvit_tiny_tf_384", 384), ("halonet26t", 256)),
+        *(("vit_base_patch14_dinov2", 224), ("efficientnet_b4", 224), ("test_vit", 160)),
+    ],
+)
+def test_only_networks_that_can_take_it_are_capped_at_224_px(name, size):
+    assert pretrained_input(f"timm/{name}").size == size
+
+
+@pytest.mark.parametrize("name", ["vit_tiny_patch16_384", "eva02_tiny_patch14_336"])
+def test_larger_weights_are_fitted_to_the_capped_size(name, tmp_path):
+    safetensors.torch.save_file(timm.create_model(name).state_dict(), tmp_path / "weights")
+    spec = ModelSpec(f"timm/{name}", 2, image_size=(224, 224))
+    load_pretrained(model := build_timm(spec), spec, str(tmp_path / "weights"))
+    assert model(torch.ones(1, 3, 224, 224)).isfinite().all()
+
+
+def test_resnet50_starts_with_every_scale_at_one():
+    modules = build_timm(ModelSpec("timm/resnet50", 2)).modules()
+    scales = [norm.weight for norm in modules if isinstance(norm, torch.nn.BatchNorm2d)]
+    assert len(scales) == 53 and torch.cat(scales).eq(1).all()

@@ -51,7 +51,7 @@ def to_pixels(picture: Picture | UnreadableImageError, view: View) -> Pixels:
     """The uint8 (H, W, C) pixels of a path, encoded bytes, a PIL image, an array or a tensor.
 
     The picture is laid on white, averaged down by the largest power of two that leaves it enough
-    pixels, turned upright, and its centred box is resized with Pillow's bicubic filter.
+    pixels, turned upright, and the view's box is resized with Pillow.
     """
     return _decode(picture, view, whole=False)
 
@@ -123,15 +123,16 @@ def _decode(picture: Picture | UnreadableImageError, view: View, whole: bool) ->
             image = image.reduce(factor)
         if (turn := upright_turn(source)) is not None:
             image = image.transpose(turn)
-        if whole:
-            image = image.resize(_whole_size(image, view), Image.Resampling.BICUBIC)
-        elif image.size != (view.width, view.height) or view.crop < 1:
-            size, box = (view.width, view.height), _centred_box(image, view)
-            image = image.resize(size, Image.Resampling.BICUBIC, box)
+        size, box = (_whole_size(image, view), None) if whole else _size_and_box(image, view)
+        if size != image.size or box not in (None, (0, 0, *size)):
+            image = image.resize(size, Image.Resampling[view.interpolation.upper()], box)
         image = in_srgb(image, source.info.get("icc_profile"))
         mode = "L" if view.channels == 1 else "RGB"
-        pixels = np.array(image if image.mode == mode else image.convert(mode))
-        return pixels.reshape(image.height, image.width, view.channels)
+        image = image if image.mode == mode else image.convert(mode)
+        if not whole and size != (view.width, view.height):
+            inside, image = image, Image.new(mode, (view.width, view.height), view.border)
+            image.paste(inside, ((view.width - size[0]) // 2, (view.height - size[1]) // 2))
+        return np.array(image).reshape(image.height, image.width, view.channels)
 
 
 def _whole_size(image: Image.Image, view: View) -> tuple[int, int]:
@@ -159,11 +160,18 @@ def _is_unread_jpeg(picture: object) -> bool:
     )
 
 
-def _centred_box(image: Image.Image, view: View) -> tuple[float, float, float, float]:
-    scale = min(image.width / view.width, image.height / view.height) * view.crop
-    left = max(0.0, (image.width - view.width * scale) / 2)
-    top = max(0.0, (image.height - view.height * scale) / 2)
-    return left, top, image.width - left, image.height - top
+def _size_and_box(
+    image: Image.Image, view: View
+) -> tuple[tuple[int, int], tuple[float, float, float, float]]:
+    """The part of the view's box that lies in the picture, after the size that it is given."""
+    width, height = image.size
+    across, down = width / view.width * view.crop, height / view.height * view.crop
+    if view.crop_mode != "squash":
+        across = down = max(across, down) if view.crop_mode == "border" else min(across, down)
+    left = max(0.0, (width - view.width * across) / 2)
+    top = max(0.0, (height - view.height * down) / 2)
+    size = min(view.width, round(width / across) or 1), min(view.height, round(height / down) or 1)
+    return size, (left, top, width - left, height - top)
 
 
 def _in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

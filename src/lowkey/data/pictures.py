@@ -174,11 +174,18 @@ def _prepare_pillow() -> tuple[str, ...]:
 def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if "sRGB" in ImageCms.getProfileDescription(source):
-            return None
         # Without its one-pixel cache, a transform can be shared between threads.
-        return ImageCms.buildTransform(
+        transform = ImageCms.buildTransform(
             source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE
         )
+        is_srgb = mode == "RGB" and "sRGB" in ImageCms.getProfileDescription(source)
+        return None if is_srgb and _only_rounds(transform) else transform
     except (ImageCms.PyCMSError, OSError):  # viewers ignore a profile that does not fit
         return None
+
+
+def _only_rounds(transform: ImageCms.ImageCmsTransform) -> bool:
+    """A name proves nothing: linear profiles, and others, have "sRGB" in theirs too."""
+    colours = (17 * np.indices((16, 16, 16), np.uint8)).reshape(3, 1, -1).T
+    moved = np.asarray(transform.apply(Image.fromarray(colours)), np.int16)
+    return bool(np.abs(moved - colours).mean() < 1)

@@ -2,15 +2,31 @@
 
 from dataclasses import dataclass
 
+from PIL import ImageColor
+
 
 @dataclass(frozen=True)
 class View:
-    """The largest centred box of this shape, its sides shrunk by `crop`, resized to this size."""
+    """A centred box of the picture, its sides shrunk by `crop`, resized to this size.
+
+    The crop modes are timm's. The box is, for "center", the largest of this shape in the picture;
+    for "squash", the picture itself; and for "border", the smallest of this shape around it.
+    """
 
     height: int
     width: int
     channels: int
     crop: float = 1.0
+    crop_mode: str = "center"
+    interpolation: str = "bicubic"
+    border: str = "#000000"  # the colour of what the box holds beyond the picture
+
+    def __post_init__(self) -> None:
+        if self.crop_mode not in ("center", "squash", "border"):
+            raise ValueError(f"there is no crop mode {self.crop_mode!r}")
+        if self.interpolation not in ("bicubic", "bilinear"):
+            raise ValueError(f"there is no interpolation {self.interpolation!r}")
+        ImageColor.getrgb(self.border)
 
     @property
     def shape(self) -> tuple[int, int, int]:

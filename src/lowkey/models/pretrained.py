@@ -1,7 +1,8 @@
 """timm's networks as backbones, and their pretrained weights."""
 
+import errno
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import safetensors
@@ -9,12 +10,27 @@ import safetensors.torch
 import timm
 import torch
 import torch.nn.functional as F
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 from timm.models import PretrainedCfg
 from torch import Tensor, nn
 
 from lowkey.console import note
 from lowkey.errors import InapplicableError, UsageError, unknown
 from lowkey.models.network import ModelSpec
+
+PHOTO_SIZE = 224
+# Their position embeddings are resampled to any size. Other fixed sizes are those of windows.
+_RESIZABLE = ("vision_transformer", "eva")
+_PERMISSIVE = ("apache-2.0", "mit", "bsd-3-clause", "cc-by-4.0")
+
+
+class PretrainedInput(NamedTuple):
+    """What a model's published weights expect."""
+
+    size: int  # their own, or PHOTO_SIZE if that is less and they can take it
+    crop: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
 
 
 class NormalizedHead(nn.Linear):
@@ -87,6 +103,7 @@ def build_timm(spec: ModelSpec) -> TimmNetwork:
 def load_pretrained(model: nn.Module, spec: ModelSpec, weights: str = "") -> None:
     """Fill the backbone from the safetensors file `weights`, or else with the published weights."""
     config = _config(spec.name)
+    note_licence(spec.name)
     path = Path(weights).expanduser() if weights else _published_weights(spec.name, config)
     try:
         state = safetensors.torch.load_file(path)
@@ -117,10 +134,48 @@ def load_pretrained(model: nn.Module, spec: ModelSpec, weights: str = "") -> Non
     backbone.load_state_dict(donor.state_dict())
 
 
-def pretrained_input(name: str) -> tuple[int, float, tuple[float, ...], tuple[float, ...]]:
-    """The image size, crop share, mean and standard deviation that the weights expect."""
+def pretrained_input(name: str) -> PretrainedInput:
     config = _config(name)
-    return config.input_size[-1], min(config.crop_pct, 1.0), config.mean, config.std
+    size = config.input_size[-1]
+    if not config.fixed_input_size or _is_of(name, _RESIZABLE):
+        size = min(size, max(PHOTO_SIZE, *(config.min_input_size or (0,))))
+    return PretrainedInput(size, min(config.crop_pct, 1.0), config.mean, config.std)
+
+
+def weights_licence(name: str) -> str | None:
+    """As timm has it on record."""
+    return _config(name).license
+
+
+def note_licence(name: str) -> None:
+    licence = weights_licence(name)
+    if licence and licence not in _PERMISSIVE:
+        forbids = "-nc" in licence or "noncommercial" in licence
+        terms = "forbids commercial use" if forbids else "may limit how they are used"
+        note(
+            f"The published weights of {name} are under the licence {licence!r}, which {terms}. "
+            "A model that is trained from them contains them."
+        )
+
+
+def download_advice(error: BaseException) -> str:
+    """Why Hugging Face gave no file, and what to do about it."""
+    if isinstance(error, GatedRepoError):
+        return (
+            "Their repository is gated: accept its terms on huggingface.co, then log in with "
+            "`hf auth login` or set HF_TOKEN"
+        )
+    if isinstance(error, HfHubHTTPError) and error.response is not None:
+        status = error.response.status_code
+        advice = "try again later" if status == 429 or status >= 500 else "choose another model"
+        return f"Hugging Face answered with status {status}: {advice}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+        return f"They cannot be saved ({error.strerror}): set HF_HOME to a folder that takes them"
+    return f"There was no answer ({type(error).__name__}): connect to the network"
+
+
+def _is_of(name: str, families: tuple[str, ...]) -> bool:
+    return timm.models.is_model_in_modules(name.removeprefix("timm/"), families)
 
 
 def _config(name: str) -> PretrainedCfg:
@@ -136,6 +191,8 @@ def _create(spec: ModelSpec, config: PretrainedCfg, **options: Any) -> Any:
     if config.fixed_input_size:
         height, width = spec.image_size
         options["img_size"] = height if height == width else (height, width)
+    if _is_of(spec.name, ("resnet",)):  # in He et al. and Output Decay, every scale starts at one
+        options["zero_init_last"] = False
     name = spec.name.removeprefix("timm/")
     return timm.create_model(name, num_classes=0, in_chans=spec.channels, **options)
 
@@ -160,7 +217,7 @@ def _published_weights(name: str, config: PretrainedCfg) -> Path:
         return Path(huggingface_hub.hf_hub_download(repository, file))
     except Exception as error:  # the client's network errors share no base class
         raise UsageError(
-            f"The pretrained weights of {name} are not cached and could not be downloaded "
-            f"({type(error).__name__}). Connect to the network and run this again; fetch "
+            f"The pretrained weights of {name} are not cached and could not be downloaded. "
+            f"{download_advice(error)}; fetch "
             f"https://huggingface.co/{repository}/resolve/main/{file} elsewhere and {ways_on}"
         ) from error

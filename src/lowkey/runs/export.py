@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from lowkey.data.view import View
 from lowkey.errors import UsageError, require_extra, unknown
 from lowkey.files import replacing
 from lowkey.runs.classifier import Classifier
@@ -42,15 +43,21 @@ def export_model(classifier: Classifier, format: str, path: Path, *, force: bool
 
 def _metadata(classifier: Classifier) -> dict[str, str]:
     """Both formats hold text only, so each value is JSON."""
+    view, spec, licence = classifier.view, classifier.spec, None
+    preprocessing = {**asdict(view), "mean": list(classifier.mean), "std": list(classifier.std)}
+    if view != View(*view.shape, view.crop):
+        # Code that knows only bicubic centre crops then fails, where it would make wrong pixels.
+        preprocessing["crop_pct"] = preprocessing.pop("crop")
+    if spec.normalized_head:  # so the backbone is a pretrained one
+        from lowkey.models.pretrained import weights_licence
+
+        licence = weights_licence(spec.name)
     facts = {
         "classes": list(classifier.classes),
-        "preprocessing": {
-            **asdict(classifier.view),
-            "mean": list(classifier.mean),
-            "std": list(classifier.std),
-        },
+        "preprocessing": preprocessing,
         **classifier.calibration,
-        "model": asdict(classifier.spec),
+        "model": asdict(spec),
+        "license": licence,
     }
     return {key: json.dumps(value) for key, value in facts.items()}
 

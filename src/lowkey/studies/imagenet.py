@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import timm
 import torchvision
+from huggingface_hub.errors import HfHubHTTPError
 from PIL import Image
 from timm.data.config import resolve_model_data_config
 from timm.data.transforms_factory import create_transform
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from lowkey.data.listing import some
 from lowkey.errors import UsageError, unknown
+from lowkey.models.pretrained import download_advice, note_licence
 
 CLASSES = 1000
 
@@ -68,6 +70,7 @@ def load_published(name: str) -> Published:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # torch announces downloads on stdout
             if library == "timm":
+                note_licence(name.removesuffix("."))
                 model = timm.create_model(bare.removesuffix("."), pretrained=True)
                 config = resolve_model_data_config(model)
                 return Published(model.eval(), create_transform(**config))
@@ -77,6 +80,8 @@ def load_published(name: str) -> Published:
             return Published(model.eval(), weights.transforms())
     except Exception as error:  # the download clients' errors share no base class
         cause = " ".join(str(error).split())[:200]
+        if isinstance(error, HfHubHTTPError):
+            cause = f"{download_advice(error)}."
         raise WeightsUnavailableError(f"Its weights could not be loaded: {cause}") from error
 
 

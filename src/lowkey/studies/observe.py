@@ -77,8 +77,8 @@ def observe(
     if not results["models"]:
         discard_if_idle(folder)
         raise UsageError(
-            "No model's weights could be loaded. Connect to the network, or name models that are "
-            "cached. timm/resnet18.tv_in1k and the like are torchvision's, from Hugging Face."
+            "No model's weights could be loaded, for the reasons above. Cached models need no "
+            "network. timm/resnet18.tv_in1k and the like are torchvision's, from Hugging Face."
         )
     write_json(folder / observation.FILE, results)
     if skipped := len(images.labels) - results["images"]:

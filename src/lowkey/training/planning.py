@@ -26,7 +26,6 @@ from lowkey.training.settings import (
 )
 
 SMALL_IMAGES = 64  # px; anything larger is a photo
-PHOTO_SIZE = 224  # for a timm network that no recipe gives a size
 # As timm has it. Importing timm would double the time that `inspect` takes on photos.
 KNOWN_CROPS = {"timm/vit_small_patch14_dinov2.lvd142m": 1.0}
 FEWEST_STEPS, MOST_EPOCHS = 300, 60  # of the small-image recipe, on a small set
@@ -58,8 +57,10 @@ def plan(source: Source, recipe: str | os.PathLike[str] | None, settings: Settin
         weights = Path(config.model.weights).expanduser().resolve()
         config = apply_settings(config, {"model.weights": weights})
 
-    # A run's config.toml spells out every setting, also those that nobody asked for.
-    unasked = flatten(Config()) | base if from_file.keys() == flatten(config).keys() else {}
+    # A run's config.toml spells out every setting of its release, also those nobody asked for.
+    sections = {key.partition(".")[0] for key in from_file}
+    is_a_runs = "data.source" in from_file and sections == vars(config).keys()
+    unasked = flatten(Config()) | base if is_a_runs else {}
     asked = {key: value for key, value in from_file.items() if value != unasked.get(key)}
     _check_applicable(config, asked | settings)
     _check_values(config, source)
@@ -91,7 +92,7 @@ def view_of(config: Config, source: Source) -> View:
             height, width, source.channels, 0.875 if config.augment.crop == "resized" else 1
         )
     return View(
-        height, width, 3, KNOWN_CROPS.get(config.model.name) or _pretrained_input(config)[1]
+        height, width, 3, KNOWN_CROPS.get(config.model.name) or _pretrained_input(config).crop
     )
 
 
@@ -119,7 +120,7 @@ def _usual_size(config: Config, source: Source) -> int:
     is_timm = config.model.name.startswith("timm/")
     if config.model.mode == "scratch" and max(source.image_size) <= SMALL_IMAGES:
         return 0
-    return min(PHOTO_SIZE, _pretrained_input(config)[0]) if is_timm else SMALL_IMAGES
+    return _pretrained_input(config).size if is_timm else SMALL_IMAGES
 
 
 def _enough_epochs(config: Config, source: Source) -> int:
