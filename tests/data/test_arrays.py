@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import pickle
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from lowkey.data.view import View
 from lowkey.errors import UsageError
@@ -171,3 +172,83 @@ def test_parquet_of_paths_notices_a_changed_image(write_images, load):
     before = load(root / "list.parquet").fingerprint
     (root / "other.png").replace(root / "img" / "2.png")
     assert load(root / "list.parquet").fingerprint != before
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs symbolic links")
+def test_parquet_in_the_hubs_cache(tmp_path, load):
+    names = ["tench, Tinca tinca", "crane", "crane"]
+    for revision, labels in (("old", [0, 0]), ("new", [2, 1])):
+        (data := tmp_path / "snapshots" / revision / "data").mkdir(parents=True)
+        for split in ("train", "validation"):
+            write_parquet(
+                blob := tmp_path / "blobs" / (revision + split), IMAGES[:2], names, y=labels
+            )
+            (data / f"{split}-00000-of-00001.parquet").symlink_to(blob)
+    (tmp_path / "refs").mkdir()
+    (tmp_path / "refs" / "main").write_text("new")
+    for path in (data / "train-00000-of-00001.parquet", data, tmp_path):
+        assert load(path).splits["train"].labels.tolist() == [2, 1]
+    assert list(load(tmp_path).splits) == ["train", "test"]  # as is usual for ImageNet
+
+
+def test_several_labels_in_parquet_are_refused(tmp_path, load):
+    write_parquet(tmp_path / "all.parquet", IMAGES[:2], tags=[[3], [3, 4]])
+    with pytest.raises(UsageError, match="one label an image"):
+        load(tmp_path)
+
+
+class Named(Dataset):
+    def __init__(self, labels, **names):
+        self.items = list(zip(IMAGES, labels, strict=False))
+        vars(self).update(names)
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, row):
+        return self.items[row]
+
+
+class Wrapper(Dataset):
+    def __init__(self, inner, change=int):
+        self.inner, self.change = inner, change
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, row):
+        image, label = self.inner[row]
+        return image, self.change(label)
+
+
+AB, BC = Named([0, 1], classes=["a", "b"]), Named([0, 1], classes=["b", "c"])
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (Named([0, 1], classes=["a", "b"], class_to_idx={"a": 1, "b": 0}), "ba"),
+        (Named([7, 1], class_to_idx={"a": 7, "b": 1}), "ab"),
+        (Named([0, 1], classes=["x", "y"], class_to_idx={"a": 0, "b": 1}), "xy"),
+        (ConcatDataset([AB, BC]), "abbc"),
+        (Wrapper(Subset(ConcatDataset([AB, Wrapper(BC)]), [3, 0])), "ca"),
+        (Wrapper(AB, lambda label: 1 - label), "10"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_names_of_a_data_sets_classes(labels_of, data, expected):
+    assert "".join(labels_of(data)["train"].values()) == expected
+
+
+@pytest.mark.parametrize("dtype", ["float64", "Int64", "string", "category"])
+def test_a_data_frame_with_missing_values(write_images, load, labels_of, monkeypatch, dtype):
+    pandas = pytest.importorskip("pandas")
+    monkeypatch.chdir(write_images("1.png", "2.png", "3.png"))
+    labels = pandas.Series([7, None, 3, 7], dtype="Int64").astype(dtype)
+    frame = pandas.DataFrame({"image": ["1.png", "2.png", "3.png", None], "kind": labels})
+    for data in (frame, frame.set_index("image"), (frame.image[:3], frame.kind[:3])):
+        assert labels_of(data) == {"train": {"1.png": "7", "3.png": "3"}}
+        assert load(data).skipped == [("2.png", "no label")]
+    frame = frame.assign(image=list(IMAGES[:4]), split=["train", "train", "test", "train"])
+    expected = {"train": {"data[0]": "7", "data[3]": "7"}, "test": {"data[2]": "3"}}
+    assert labels_of(frame) == expected

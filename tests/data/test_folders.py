@@ -5,6 +5,7 @@ import unicodedata
 import pytest
 from PIL import Image
 
+from lowkey.data.finding import image_files
 from lowkey.data.loading import load_images
 from lowkey.data.sources import open_source
 from lowkey.data.splits import make_splits
@@ -20,7 +21,11 @@ LAYOUTS = {
     },
     "a class called train": {"train": {"bus/1.png": "bus", "train/1.png": "train"}},
     "classes that mention splits": {
-        "train": {"bus/1.png": "bus", "steam train/1.png": "steam train", "test/1.png": "test"}
+        "train": {
+            "bus/1.png": "bus",
+            "steam train/1.png": "steam train",
+            "test tube/1.png": "test tube",
+        }
     },
     "enclosing folders": {
         "train": {"zip/pets/train/a/1.png": "a", "zip/pets/train/b/1.png": "b"},
@@ -33,6 +38,22 @@ LAYOUTS = {
     "splits inside classes": {
         "train": {"cat/train/1.png": "cat", "dog/train/1.png": "dog"},
         "test": {"dog/test/1.png": "dog"},
+    },
+    "valid and invalid": {"train": {f"{c}/1.png": c for c in ("valid", "invalid", "unsure")}},
+    "test and control": {"train": {"test/1.png": "test", "control/1.png": "control"}},
+    "a dev split": {
+        "train": {"train/a/1.png": "a", "train/b/1.png": "b"},
+        "val": {"dev/a/1.png": "a"},
+    },
+    "a sorted test folder beside the classes": {
+        "train": {"a/1.png": "a", "b/1.png": "b"},
+        "test": {"test/b/1.png": "b"},
+    },
+    "a name that starts with a point": {
+        "train": {".22 cal/1.png": ".22 cal", "9 mm/1.png": "9 mm"}
+    },
+    "numbered folders in numbered classes": {
+        "train": {f"{c}/{track}/1.png": c for c in "012" for track in "012"}
     },
     "one split of one class": {"test": {"test/a/1.png": "a"}},
     "any script": {"train": {"très bon/é 1.png": "très bon", "猫/写真.png": "猫"}},
@@ -62,6 +83,51 @@ def test_what_is_left_out_is_said(write_images, load, capsys):
     assert dataset.skipped == [("train/2.png", "no label")]
     said = capsys.readouterr().err
     assert "'old'" in said and "raw.cr2" in said and "Left out the test split" in said
+
+
+@pytest.mark.parametrize(
+    ("others", "named"),
+    [
+        (["test/1.png"], "test"),
+        (["Test_Images/1.png", "val/1.png"], "Test_Images"),
+        (["pets/a/1.png", "pets/b/1.png"], "pets"),
+        (["old/pets/a/7.png", "old/pets/b/8.png"], "old"),
+        (["a/copy/a/1.png", "a/copy/b/1.png"], "a/copy"),
+        ([".NET/1.png"], ".NET"),
+    ],
+)
+def test_what_is_no_class_is_named(write_images, labels_of, capsys, others, named):
+    root = write_images("a/1.png", "b/1.png", *others)
+    assert labels_of(root) == {"train": {"a/1.png": "a", "b/1.png": "b"}}
+    assert repr(named) in capsys.readouterr().err
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs symbolic links")
+def test_links_are_followed_unless_they_lead_back(write_images, labels_of, capsys):
+    root = write_images("data/a/1.png", "elsewhere/1.png")
+    links = {"b": "../elsewhere", "all": ".", "up": "..", "a/back": "..", "b/home": root / "data"}
+    for link, target in links.items():
+        (root / "data" / link).symlink_to(target)
+    assert labels_of(root / "data") == {"train": {"a/1.png": "a", "b/1.png": "b"}}
+    assert "'all', 'up', 'a/back', 'b/home'" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs long paths")
+def test_folders_nested_too_deep_are_refused(write_images):
+    root = write_images("a/1.png", "b/" * 100 + "1.png")
+    assert open_source(root).classes == ["a", "b"]
+    write_images("b/" * 101 + "1.png")
+    with pytest.raises(UsageError, match="more than 100 deep"):
+        open_source(root)
+
+
+def test_images_to_classify_are_known_by_name_or_content(write_images, capsys):
+    root = write_images("1.png", "deep/scan", "deep/2.dat")
+    for name in ("broken.jpg", "raw.cr2"):
+        (root / name).write_text("no picture")
+    found = [path.name for path in image_files([root])]
+    assert found == ["1.png", "broken.jpg", "2.dat", "scan"]
+    assert "raw.cr2" in capsys.readouterr().err
 
 
 def test_classes_match_by_name_across_splits_and_unicode_forms(write_images, load):
@@ -98,6 +164,7 @@ def test_numbers_sort_by_value(write_images):
         (["train/a/1.png", "val/a/1.png", "valid/a/1.png"], "'val' and 'valid'"),
         (["train/day/1.png", "bus/day/1.png"], "a split, or a class like 'bus'"),
         (["photos.zip"], "Unpack 'photos.zip'"),
+        (["photos.rar"], "Unpack 'photos.rar'"),
     ],
 )
 def test_folders_that_cannot_be_trained_on_say_why(write_images, load, names, message):

@@ -40,6 +40,8 @@ def test_json(data):
         (True, True, ["train/cat/1.png", "test/dog/leak.png"]),
         (False, False, ["train/dog/1.png", "train/dog/copy.png"]),
     ]
+    assert found["labels"] == "from the names of the folders"
+    assert "Labels: from the names of the folders." in result.stderr
     assert found["leaks"] == {"test": 1}
     assert "1 of the 2 test images are also in another split" in result.stderr
 

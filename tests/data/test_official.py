@@ -155,3 +155,40 @@ def test_imagenet_with_its_development_kit(write_images, labels_of):
 def test_imagenet_with_val_in_class_folders(write_images, labels_of):
     train, test = {f"train/{A}/1.JPEG": A, f"train/{B}/1.JPEG": B}, {f"val/{B}/1.JPEG": B}
     assert labels_of(write_images(*train, *test, "test/1.JPEG")) == {"train": train, "test": test}
+
+
+@pytest.mark.parametrize("place", ["val/{}", "val/{}/images", "val/images/{}"])
+def test_tiny_imagenet_with_val_sorted_into_folders(write_images, labels_of, place):
+    train = {f"train/{c}/images/{c}_0.JPEG": c for c in (A, B)}
+    test = {f"{place.format(B)}/val_0.JPEG": B}
+    root = write_images(*train, *test)
+    (root / "val" / "val_annotations.txt").write_text(f"val_0.JPEG\t{B}\t0\t32\t44\t62\n")
+    assert labels_of(root) == {"train": train, "test": test}
+    (root / "val" / "val_annotations.txt").write_text(f"val_0.JPEG\t{A}\t0\t32\t44\t62\n")
+    with pytest.raises(UsageError, match="against its folder"):
+        labels_of(root)
+
+
+@pytest.mark.parametrize("given", ["", "ILSVRC/", "ILSVRC/Data/CLS-LOC/"])
+def test_kaggles_imagenet(write_images, labels_of, given):
+    start = "ILSVRC/Data/CLS-LOC/"
+    train = {f"{start}train/{c}/{c}_1.JPEG": c for c in (A, B)}
+    test = {f"{start}val/ILSVRC2012_val_00000001.JPEG": B}
+    root = write_images(*train, *test, f"{start}test/ILSVRC2012_test_00000001.JPEG")
+    rows = f"ImageId,PredictionString\nILSVRC2012_val_00000001,{B} 1 2 3 4 {B} 5 6 7 8 \n"
+    (root / "LOC_val_solution.csv").write_text(rows)
+    assert labels_of(root / given) == {
+        split: {name.removeprefix(given): label for name, label in images.items()}
+        for split, images in (("train", train), ("test", test))
+    }
+
+
+def test_the_hubs_imagenet_in_archives(write_images, labels_of):
+    train = {f"train_images_{n}/{c}_7_{c}.JPEG": c for n, c in enumerate((A, B))}
+    test = {f"val_images/ILSVRC2012_val_00000001_{B}.JPEG": B}
+    root = write_images(*train, *test, "test_images/ILSVRC2012_test_00000001.JPEG")
+    assert labels_of(root) == {"train": train, "test": test}
+    for folder in list(root.iterdir()):
+        shutil.make_archive(folder, "gztar", folder)
+        shutil.rmtree(folder)
+    assert labels_of(root) == {"train": train, "test": test}

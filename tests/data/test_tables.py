@@ -1,8 +1,11 @@
+import os
 import unicodedata
 
 import pytest
 
+from lowkey.data.sources import open_source
 from lowkey.errors import UsageError
+from lowkey.files import write_csv
 
 EXPECTED = {"img/a.png": "007", "img/b é.png": "NA", "img/c.png": "x, y"}
 SPELLINGS = {
@@ -20,6 +23,11 @@ SPELLINGS = {
     "joined, with a total": "path,label\nimg/a.png,007\npath,label\nimg/b é.png,NA\n"
     'img/c.png,"x, y"\nTotal,3\n',
     "bare ids": 'id,breed\na,007\nb é,NA\nc,"x, y"\nTotal,3\n',
+    "UTF-16": "path\tlabel\r\nimg/a.png\t007\r\nimg/b é.png\tNA\r\nimg/c.png\tx, y".encode(
+        "utf-16"
+    ),
+    "a column for each class": 'file,NA,"x, y",007\na,0,0,1\nb é,1.0,0,0\nc,,TRUE,\n',
+    "lists of one": """path,labels\na.png,['007']\nb é.png,['NA']\nc.png,"['x, y']"\n""",
     "decomposed accents": unicodedata.normalize(
         "NFD", 'path,label\nimg/a.png,007\nimg/b é.png,NA\nimg/c.png,"x, y"\n'
     ),
@@ -58,6 +66,12 @@ def test_a_csv_reads_like_a_clean_one(table, labels_of, load, spelling):
         ("path,label\nelsewhere/z.png,x", r"cannot find.*elsewhere/z\.png"),
         ("path,label\nimg/a.png,é".encode("cp1252"), "CSV UTF-8"),
         ("path,label\nimg/a.png,cat\nimg/c.png,Cat", "'Cat', 'cat' may or may not"),
+        ("path,label,is_valid\nimg/a.png,x,maybe", r"is_valid of img/a\.png is 'maybe'"),
+        ("path,label\nimg/a.png,x\n./img/a.png,y", "listed as 'x' and as 'y'.*one label an image"),
+        ("path,x,y\nimg/a.png,1,1", "is marked 'x', 'y'.*one label an image"),
+        ("path,x,y\nimg/a.png,1,0\nimg/c.png,0,0", r"marks none for img/c\.png"),
+        ("path,x,y\nimg/a.png,1,0\nimg/c.png,#N/A,1", r"'x' is '#N/A' for img/c\.png"),
+        ("path,width,x,y\nimg/a.png,80,1,0", "are 'x', 'y' the classes.*remove 'width'"),
         ("path,label\n", "lists no images"),
         ("", "lists no images"),
     ],
@@ -126,3 +140,78 @@ def test_a_table_beside_class_folders(write_images, labels_of):
     (root / "list.csv").write_text("path,label\na/1.png,x\nb/1.png,y\n")
     with pytest.raises(UsageError, match=r"list\.csv labels images differently"):
         labels_of(root)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["['x', 'y']", "['x']", "[]"],
+        ["['x' 'y']", "['x']", "['y']"],
+        ["[3, 7]", "[3]", "[4]"],
+        ["x;y", "x", "z"],
+        ["x|y", "y|z", "w"],
+        ["x,y", "x", "z"],
+        ["x, y", "x", "y"],
+        ["x y", "x", "y"],
+        ["16 0", "7 0", "5"],
+    ],
+    ids=str,
+)
+def test_lists_of_labels_are_refused(table, load, labels):
+    rows = [f'{name},"{label}"' for name, label in zip(EXPECTED, labels, strict=True)]
+    with pytest.raises(UsageError, match="one label an image, not several"):
+        load(table("\n".join(["path,label", *rows])))
+
+
+def test_names_of_several_words_are_no_lists(write_images):
+    names = ["baseball", "bat", "baseball bat", "hot dog", "dog", "maillot", "maillot, tank suit"]
+    names += [f"{rank} of {suit}" for rank in range(2, 11) for suit in ("clubs", "spades")]
+    root = write_images(*(f"{n}.png" for n in range(len(names))))
+    (root / "labels.csv").write_text("".join(f"{n}.png;{c}\n" for n, c in enumerate(names)))
+    assert open_source(root).classes == sorted(names)
+
+
+def test_a_whole_number_is_one_class_however_it_is_written(table, labels_of):
+    table("path,label\nimg/a.png,1.0\nimg/c.png,1.5", "train.csv")
+    root = table("path,label\nimg/b é.png,1\nimg/a.png,1.000e+00", "test.csv").parent
+    expected = {"train": {"img/a.png": "1", "img/c.png": "1.5"}, "test": {"img/b é.png": "1"}}
+    expected["test"]["img/a.png"] = "1"
+    assert labels_of(root) == expected
+
+
+@pytest.mark.parametrize("marks", [("False", "True"), ("0", "1"), ("", "yes")])
+def test_is_valid_is_the_holdout(table, labels_of, marks):
+    path = table("path,clean,noisy,is_valid\nimg/a.png,x,y,{}\nimg/c.png,x,x,{}".format(*marks))
+    found = labels_of(path, label_column="noisy")
+    assert found == {"train": {"img/a.png": "y"}, "val": {"img/c.png": "x"}}
+
+
+def test_ids_find_images_of_any_format_in_several_folders(write_images, labels_of):
+    expected = {"part 1/1.jpg": "x", "part 1/2.5.webp": "y", "part 2/deep/3.PNG": "x"}
+    root = write_images(*expected)
+    (root / "labels.csv").write_text("id,label\n1,x\n2.5,y\n3,x\n")
+    assert labels_of(root) == {"train": expected}
+    write_images("part 1/1.png")
+    with pytest.raises(UsageError, match=r"'1' may be any of 'part 1/1\.jpg', 'part 1/1\.png'"):
+        labels_of(root)
+
+
+def test_a_missing_image_is_not_taken_from_a_rival_folder(write_images, labels_of):
+    root = write_images("train/1.png", "test/1.png", "test/2.png")
+    (root / "labels.csv").write_text("id,label,split\n1,x,train\n2,y,train\n1,z,test\n")
+    assert labels_of(root) == {"train": {"train/1.png": "x"}, "test": {"test/1.png": "z"}}
+
+
+def test_a_table_without_splits_takes_them_from_its_paths(write_images, labels_of):
+    root = write_images("train/1.png", "test/1.png")
+    (root / "labels.csv").write_text("path,label\ntrain/1.png,x\ntest/1.png,x\n")
+    assert labels_of(root) == {"train": {"train/1.png": "x"}, "test": {"test/1.png": "x"}}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs any character in a file's name")
+def test_what_lowkey_writes_it_reads_back(write_images, labels_of):
+    expected = {"-1.png": "-1", "=a\x1b[2J.png": "=SUM(A1)", " b\\c\n.png": "'t", "d.png": "@\x1b"}
+    root = write_images(*expected)
+    with (root / "labels.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        write_csv(file, ["path", "label"], expected.items())
+    assert labels_of(root) == {"train": expected}

@@ -29,6 +29,7 @@ def inspect(
     view = view_of(plan(source, None, {}), source)
     found = {
         "data": source.location,
+        "labels": source.origin,
         "image_size": source.image_size,
         "channels": source.channels,
         "view": asdict(view),

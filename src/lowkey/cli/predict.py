@@ -9,7 +9,7 @@ import typer
 
 from lowkey.cli.flags import AsJson, Device, LabelColumn, PathColumn
 from lowkey.cli.train import describe_scores
-from lowkey.console import note, printable, progress_bar, say, say_table
+from lowkey.console import note, progress_bar, say, say_table
 from lowkey.errors import UsageError
 from lowkey.files import write_csv
 
@@ -26,7 +26,7 @@ def predict(
     """Classify files or folders."""
     if as_json and as_csv:
         raise UsageError("Choose one of --json and --csv.")
-    from lowkey.data.decoding import image_files
+    from lowkey.data.finding import image_files
     from lowkey.devices import keeping_freed_memory
     from lowkey.runs.classifier import load
 
@@ -50,11 +50,11 @@ def predict(
         print(json.dumps(rows))
     elif as_csv:
         header = ["path", "label", "confidence", "error"]
-        cells = [[row.get(name) for name in header] for row in rows]
-        shown = [[printable(c) if isinstance(c, str) else c for c in row] for row in cells]
-        write_csv(sys.stdout, header, shown)
+        write_csv(sys.stdout, header, ([row.get(name) for name in header] for row in rows))
     else:
         say_table(["Path", "Label", "Confidence"], map(_table_row, rows))
+    if all("error" in row for row in rows):
+        raise UsageError("No image could be read.")
 
 
 def evaluate(

@@ -1,6 +1,7 @@
 """What every reader returns: one split's names and labels, and a way to its pictures."""
 
 import hashlib
+import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,7 +24,7 @@ UNSPLIT = "all"
 SPLITS = ("train", "val", "test")
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
 
@@ -36,32 +37,50 @@ class Listing:
     read: Callable[[Rows], Iterator[Picture | UnreadableImageError]]  # takes ascending rows
     stamps: Callable[[], Stamps] | None = None  # a number a row that changes with its file
     array: Pixels | None = None  # the pictures as (N, H, W, C), if they are held that way
+    origin: str = ""  # where the labels came from, in words
 
     def select(self, rows: Rows) -> "Listing":
         stamps = self.stamps
-        return Listing(
-            [self.names[row] for row in rows.tolist()],
-            self.classes,
-            self.labels[rows],
-            lambda wanted: self.read(rows[wanted]),
-            (lambda: stamps()[rows]) if stamps else None,
-            None if self.array is None else self.array[rows],
+        return replace(
+            self,
+            names=[self.names[row] for row in rows.tolist()],
+            labels=self.labels[rows],
+            read=lambda wanted: self.read(rows[wanted]),
+            stamps=(lambda: stamps()[rows]) if stamps else None,
+            array=None if self.array is None else self.array[rows],
         )
 
     def under(self, folder: str) -> "Listing":
-        return replace(self, names=[f"{folder}/{name}" for name in self.names])
+        names = [n if os.path.isabs(n) else f"{folder}/{n}" for n in self.names]  # noqa: PTH117
+        return replace(self, names=names)
+
+    def labelled(self) -> Iterator[tuple[str, str]]:
+        """The name and the class of each image that has one."""
+        rows = zip(self.names, self.labels.tolist(), strict=True)
+        return ((name, self.classes[label]) for name, label in rows if label != UNLABELLED)
+
+    @property
+    def has_labels(self) -> bool:
+        return bool((self.labels != UNLABELLED).any())
 
 
 # Keyed by members of SPLITS, or by UNSPLIT alone.
 Listings: TypeAlias = dict[str, Listing]
 
 
-def list_files(root: Path, names: list[str], labels: Sequence[object]) -> Listing:
+def list_files(
+    root: Path,
+    names: list[str],
+    labels: Sequence[object],
+    origin: str,
+    declared: Sequence[str] | None = None,
+) -> Listing:
     return Listing(
         names,
-        *encode_labels(labels),
+        *encode_labels(labels, declared),
         read=lambda rows: (root / names[row] for row in rows.tolist()),
         stamps=lambda: np.array([file_stamp(root / name) for name in names], np.uint64),
+        origin=origin,
     )
 
 
@@ -86,27 +105,48 @@ def row_stamps(path: Path, part: str, count: int) -> Stamps:
     return np.arange(count, dtype=np.uint64) + np.uint64(first)
 
 
+def words_of(name: str) -> list[str]:
+    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
 def split_named(name: str) -> str | None:
     """The split that a name such as `Valid`, `seg_train` or `test-00001-of-00002` speaks of."""
-    words = re.findall("[a-z]+", name.lower())
-    splits = {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}
+    splits = {SPLIT_WORDS[word] for word in words_of(name) if word in SPLIT_WORDS}
     return splits.pop() if len(splits) == 1 else None
 
 
-def split_by_column(listing: Listing, values: Sequence[object], where: str) -> Listings:
-    splits = np.array([SPLIT_WORDS.get(str(value).strip().lower(), "") for value in values])
-    if not all(splits):
-        row = int(np.argmax(splits == ""))
-        raise UsageError(
-            f"{where}: the split of {listing.names[row]} is {values[row]!r}. "
-            "A split column may hold train, val and test; rename it if it means something else."
-        )
-    return {s: listing.select(np.flatnonzero(splits == s)) for s in SPLITS if s in splits}
+def split_rows(listing: Listing, splits: Sequence[str]) -> Listings:
+    """`splits` has each row's split. Beside other splits, UNSPLIT is the training split."""
+    if set(splits) <= {UNSPLIT}:
+        return {UNSPLIT: listing}
+    rows = np.array(["train" if split == UNSPLIT else split for split in splits])
+    return {s: listing.select(np.flatnonzero(rows == s)) for s in SPLITS if s in rows}
 
 
 def class_name(text: str) -> str:
     """One spelling for names that look the same: macOS stores accents apart from their letters."""
     return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def class_key(name: str) -> str:
+    """Equal for names of one class. Spreadsheets and pandas write `1` as `1.0` at times."""
+    name = class_name(name)
+    is_decimal = re.fullmatch(r"[-+]?[0-9]{1,9}\.[0-9]+([eE][-+]?0*[0-9])?", name)
+    return str(int(float(name))) if is_decimal and float(name).is_integer() else name
+
+
+def one_spelling(listings: Listings) -> Listings:
+    """Where a class has several spellings, in one split or in several, it takes the shortest."""
+    names = sorted({name for part in listings.values() for name in part.classes}, key=len)
+    shortest = {class_key(name): name for name in reversed(names)}
+    if len(shortest) == len(names):
+        return listings
+    respelled = {}
+    for split, part in listings.items():
+        classes, positions = encode_labels([shortest[class_key(name)] for name in part.classes])
+        labels = np.append(positions, UNLABELLED)[part.labels]
+        respelled[split] = replace(part, classes=classes, labels=labels)
+    return respelled
 
 
 def lookalikes(classes: Iterable[str]) -> list[str]:
@@ -128,11 +168,11 @@ def encode_labels(
     values: Sequence[object], declared: Sequence[str] | None = None
 ) -> tuple[list[str], Rows]:
     """The classes and each value's position among them. Integers index `declared`, if given."""
-    declared = _distinct(declared) if declared else None
+    declared = distinct_names(declared) if declared else None
     try:
         name_of = {value: _label_name(value, declared) for value in set(values)}
     except TypeError:
-        raise UsageError("Each image needs one label, a name or an integer, not a list.") from None
+        raise UsageError("Each image needs one label, a name or an integer, not several.") from None
     found = [name for name in name_of.values() if name]
     classes = list(dict.fromkeys([*(declared or []), *sort_classes(found)]))
     position = {name: index for index, name in enumerate(classes)}
@@ -151,7 +191,7 @@ def some(names: Sequence[str], count: int = 5) -> str:
     return ", ".join(map(repr, names[:count])) + more
 
 
-def _distinct(declared: Sequence[str]) -> list[str]:
+def distinct_names(declared: Sequence[str]) -> list[str]:
     """Declared names, kept apart where two classes share one, as ImageNet's two cranes do."""
     names: dict[str, None] = {}
     for index, text in enumerate(declared):

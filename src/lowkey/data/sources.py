@@ -22,6 +22,7 @@ from lowkey.data.listing import (
     Rows,
     digest,
     lookalikes,
+    one_spelling,
     some,
     sort_classes,
 )
@@ -48,6 +49,14 @@ class Source:
         lists = [listing.classes for listing in self.splits.values()]
         every = list(dict.fromkeys(name for names in lists for name in names))
         return sort_classes(every) if lists[0] == sort_classes(lists[0]) else every
+
+    @property
+    def origin(self) -> str:
+        """Where the labels came from, in words."""
+        origins = {split: listing.origin for split, listing in self.splits.items()}
+        if len(set(origins.values())) == 1:
+            return f"from {self._leading.origin}"
+        return "; ".join(f"{split} from {origin}" for split, origin in origins.items())
 
     @property
     def image_size(self) -> tuple[int, int]:
@@ -103,7 +112,7 @@ class Source:
 def open_source(data: object = None, *, path_column: str = "", label_column: str = "") -> Source:
     """Open the embedded sample (`None`), a data set by name, a path, or data in memory.
 
-    In memory means `(images, labels)`, a torch `Dataset`, or a dict of those keyed by split.
+    In memory means `(images, labels)`, a data frame, a `Dataset`, or a dict of those by split.
     """
     columns = Columns(path_column, label_column)
     if isinstance(data, Source):
@@ -116,9 +125,9 @@ def open_source(data: object = None, *, path_column: str = "", label_column: str
     elif isinstance(data, Mapping):
         name, location, listings = "data", "", _open_splits(data, columns)
     else:
-        name, location, listings = "data", "", {UNSPLIT: memory.read_object(data, "data", columns)}
+        name, location, listings = "data", "", memory.read_object(data, "data", columns)
 
-    labelled = {s: part for s, part in listings.items() if (part.labels != UNLABELLED).any()}
+    labelled = one_spelling({split: part for split, part in listings.items() if part.has_labels})
     if not labelled:
         raise UsageError(f"There are no labelled images in {location or 'the data'}.")
     for split in listings.keys() - labelled.keys():
@@ -126,6 +135,7 @@ def open_source(data: object = None, *, path_column: str = "", label_column: str
     is_split = UNSPLIT not in labelled
     ordered = {split: labelled[split] for split in SPLITS if split in labelled}
     source = Source(name, location, ordered if is_split else {"train": labelled[UNSPLIT]}, is_split)
+    note(f"Labels: {source.origin}.")
     if alike := lookalikes(source.classes):
         note(f"These are separate classes, though they are spelled alike: {some(alike, 6)}.")
     return source
@@ -142,7 +152,9 @@ def _open_stored(data: str | os.PathLike[str], columns: Columns) -> tuple[str, s
         raise UsageError(
             f"{path} does not exist, and is none of the data sets {', '.join(official.NAMES)}."
         )
-    path = path.resolve()
+    # In Hugging Face's cache, a file is a link to one whose name says nothing.
+    is_blob = path.is_file() and path.resolve().suffix != path.suffix
+    path = path.parent.resolve() / path.name if is_blob else path.resolve()
     name = re.sub(r"\W+", "-", path.name if path.is_dir() else path.stem)[:40].strip("-")
     return name or "data", str(path), read_path(path, columns)
 
@@ -156,12 +168,14 @@ def _open_splits(data: Mapping[object, object], columns: Columns) -> Listings:
         if split in listings:
             raise UsageError(f"The data has two {split} splits.")
         if isinstance(value, str | os.PathLike):
-            found = _open_stored(value, columns)[2]
-            if len(found) > 1 and split not in found:
-                raise UsageError(f"{value} has splits of its own, and no {split} among them.")
-            listings[split] = found.get(split) or next(iter(found.values()))
+            found, place = _open_stored(value, columns)[2], value
         elif value is not None:
-            listings[split] = memory.read_object(value, split, columns)
+            found, place = memory.read_object(value, split, columns), f"The data's {key}"
+        else:
+            continue
+        if len(found) > 1 and split not in found:
+            raise UsageError(f"{place} has splits of its own, and no {split} among them.")
+        listings[split] = found.get(split) or next(iter(found.values()))
     return listings
 
 

@@ -3,14 +3,25 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from lowkey.data.listing import SPLIT_WORDS, some
+from lowkey.data.listing import SPLIT_WORDS, UNSPLIT, some
+from lowkey.data.readers.labels import as_mark
+from lowkey.data.walking import is_image_name
 from lowkey.errors import UsageError
+
+Cells: TypeAlias = Mapping[str, Sequence[Any]]  # a table, column by column
 
 PATH_NAMES = re.compile(
     r"(image|img|photo|picture|file)s?(file)?(path|name|id)?|(rel|relative|full)?paths?|fname"
 )
 LABEL_NAMES = re.compile(r"(fine)?labels?|labelname|class(es|name|label)?|category|targets?")
+_HOLDOUT_NAMES = re.compile(r"is(val|valid|validation|test)")
+_TOP_ROWS = 50
+
+
+class NotATableError(UsageError):
+    """The file labels no images, so it says nothing about the folder that it lies in."""
 
 
 @dataclass(frozen=True)
@@ -54,12 +65,67 @@ def choose_label(given: str, header: Sequence[str], where: str, others: Sequence
     return choose_column("label", given, header, where, matching(LABEL_NAMES, rest), rest)
 
 
-def split_column(cells: Mapping[str, Sequence[object]], label: str) -> str | None:
-    """The column called `split`, or one that holds little else than the names of several splits."""
-    for name, values in cells.items():
-        splits = [SPLIT_WORDS.get(str(value).strip().lower()) for value in values]
+def image_columns(cells: Cells) -> list[str]:
+    """The columns that may hold the images: the first kind of which there is any."""
+    named = matching(PATH_NAMES, list(cells))
+    with_images = [name for name in cells if lists_images(cells[name])]
+    ids = [name for name in cells if simplified(name) == "id"]
+    return [name for name in named if name in with_images] or with_images or named or ids
+
+
+def label_columns(cells: Cells, given: str, where: str, others: Sequence[str]) -> list[str]:
+    """The column of labels, or a column of marks for each class. Unlabelled tables have none."""
+    rest = [name for name in cells if name not in others]
+    marks = [name for name in rest if _holds_marks(cells[name])]
+    # Of two columns, one may be the label and the other its opposite.
+    is_named = bool(matching(LABEL_NAMES, rest)) and not (
+        len(rest) > 2 and _is_one_hot(cells, rest)
+    )
+    if not given and len(marks) > 1 and not is_named:
+        if marks == rest:
+            return marks
+        raise UsageError(
+            f"{where}: are {some(marks)} the classes? If so, remove "
+            f"{some([name for name in rest if name not in marks])}. "
+            "If not, name the one column that holds the labels with --label-column."
+        )
+    return [choose_label(given, list(cells), where, others)] if given or rest else []
+
+
+def split_columns(cells: Cells, label: str) -> list[str]:
+    """One called `split` or full of the names of several splits, or else those like `is_valid`."""
+    header = [name for name in cells if simplified(name) != simplified(label)]
+    for name in header:
+        splits = [SPLIT_WORDS.get(str(value).strip().lower()) for value in cells[name]]
         is_telling = len(set(filter(None, splits))) > 1 and splits.count(None) < len(splits) / 2
-        is_label = simplified(name) == simplified(label) or LABEL_NAMES.fullmatch(simplified(name))
-        if not is_label and (simplified(name) == "split" or is_telling):
-            return name
-    return None
+        if simplified(name) == "split" or (is_telling and not matching(LABEL_NAMES, [name])):
+            return [name]
+    return matching(_HOLDOUT_NAMES, header) if len(cells) > 1 else []  # alone, it is the label
+
+
+def row_splits(cells: Cells, titles: Sequence[str], count: int) -> list[str]:
+    """Each row's split by the `split_columns`: UNSPLIT if none, and empty if it is unknown."""
+    splits = [UNSPLIT] * count
+    for title in titles:
+        if matching(_HOLDOUT_NAMES, [title]):
+            held = SPLIT_WORDS[simplified(title).removeprefix("is")]
+            found = [{True: held, False: UNSPLIT, None: ""}[as_mark(c)] for c in cells[title]]
+        else:
+            found = [SPLIT_WORDS.get(str(cell).strip().lower(), "") for cell in cells[title]]
+        splits = [old if new == UNSPLIT else new for old, new in zip(splits, found, strict=True)]
+    return splits
+
+
+def lists_images(values: Sequence[Any]) -> bool:
+    return any(isinstance(cell, str) and is_image_name(cell) for cell in values[:_TOP_ROWS])
+
+
+def _holds_marks(values: Sequence[Any]) -> bool:
+    """Most of those that are filled in, so that one wrong cell is named and costs no class."""
+    filled = [as_mark(cell) for cell in values if cell is not None and str(cell)]
+    return 2 * filled.count(None) <= len(filled)
+
+
+def _is_one_hot(cells: Cells, names: Sequence[str]) -> bool:
+    rows = zip(*(map(as_mark, cells[name]) for name in names), strict=True)
+    return all(None not in row and row.count(True) <= 1 for row in rows)

@@ -1,185 +1,201 @@
 """Working out how a file or a folder holds its images."""
 
+import re
+from contextlib import suppress
 from pathlib import Path
 
 from lowkey.console import note
-from lowkey.data.listing import (
-    UNLABELLED,
-    UNSPLIT,
-    Listing,
-    Listings,
-    note_ignored,
-    some,
-    split_named,
-)
+from lowkey.data.listing import UNSPLIT, Listings, note_ignored, some, split_named
+from lowkey.data.readers.agreement import check_other_tables, has_classes, real_paths, reconcile
+from lowkey.data.readers.archives import ARCHIVE, unpacked
 from lowkey.data.readers.columns import Columns
 from lowkey.data.readers.folders import (
-    TABLES,
+    enclosing_folder,
     holds_data,
-    is_wrapper,
+    is_packed,
     read_class_folders,
     split_folders,
 )
+from lowkey.data.readers.imagenet import is_imagenet
+from lowkey.data.readers.label_files import (
+    TABLES,
+    is_label_file,
+    open_table,
+    read_inner_label_files,
+    read_label_files,
+)
 from lowkey.data.readers.npz import read_npz
-from lowkey.data.readers.official import WORDNET_ID, read_official
-from lowkey.data.readers.table import NotATableError, read_table
-from lowkey.data.walking import children, is_image_name, walk
+from lowkey.data.readers.official import read_official
+from lowkey.data.readers.table import read_table
+from lowkey.data.walking import Folder, is_image_name
 from lowkey.errors import UsageError
 
-_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
-_MAX_DEPTH = 8  # of enclosing folders; more means links in a circle
+_UNREAD_ARCHIVES = (".gz", ".7z", ".rar")
+_MAY_HOLD_LABELS = (*TABLES, ".json", ".xlsx", ".xls", ".ods", ".mat")
+_NESTED_ARCHIVES = 2
 
 
-def read_path(path: Path, columns: Columns) -> Listings:
+def read_path(path: Path, columns: Columns, archives: int = 0) -> Listings:
+    """`archives` counts those that `path` was unpacked from."""
+    folder = Folder(path if path.is_dir() else path.parent)
+    if archives < _NESTED_ARCHIVES and (names := _to_unpack(path, folder)):
+        copy = unpacked(folder.path, names) / ("" if path.is_dir() else ARCHIVE.sub("", path.name))
+        try:
+            return read_path(copy, columns, archives + 1)
+        except UsageError as error:
+            message = str(error).replace(str(copy), str(path))
+            raise UsageError(f"{message} To change or pass a part of it, unpack it.") from error
     if not path.is_dir():
-        return _read_file(path, columns)
-    listings = _read_folder(path, columns, 0)
-    if not listings:
-        folders, files = children(path)
-        if several := [name for name in folders if holds_data(path / name)]:
-            raise UsageError(f"There are no class folders in {path}. Try one of {some(several)}.")
-        archives = [name for name in files if name.lower().endswith(_ARCHIVES)]
-        hint = f"Unpack {some(archives)} first." if archives else "Give each class its own folder."
-        raise UsageError(f"There are no images in {path}. {hint}")
-    if not any(map(_has_labels, listings.values())):
-        raise UsageError(
-            f"The images in {path} have no labels. "
-            "Put each class in a folder of its own, or list paths and labels in a CSV file."
-        )
-    is_imagenet = all(WORDNET_ID.fullmatch(c) for part in listings.values() for c in part.classes)
-    if is_imagenet and "val" in listings and not _has_labels(listings.get("test")):
+        return _read_file(folder, path, columns)
+    reader = _Reader(columns)
+    listings = reader.read(folder)
+    if not any(listing.has_labels for listing in listings.values()):
+        raise _without_labels(folder, bool(listings))
+    if columns != Columns() and not reader.used:
+        raise UsageError(f"{path} has class folders, and no table with the columns you name.")
+    _name_the_rest(folder, listings, reader.used)
+    has_test = "test" in listings and listings["test"].has_labels
+    if (
+        "val" in listings
+        and not has_test
+        and all(is_imagenet(p.classes) for p in listings.values())
+    ):
         note("The classes are ImageNet's, so `val` is the test split, as is usual for it.")
         listings["test"] = listings.pop("val")
     return listings
 
 
-def _read_file(path: Path, columns: Columns) -> Listings:
+def _to_unpack(path: Path, folder: Folder) -> list[str]:
+    """An archive; or, of a folder without images, its archives and its label files."""
+    if not path.is_dir():
+        return [path.name] if ARCHIVE.search(path.name) else []
+    if any(is_image_name(name) or is_packed(name) for name in folder.walk()):
+        return []
+    archives = list(filter(ARCHIVE.search, folder.walk()))
+    if len(archives) > 1 and not all(split_named(Path(name).name) for name in archives):
+        raise UsageError(f"{path} holds {some(archives)}. Pass one of them, or unpack them all.")
+    return archives and [*archives, *filter(is_label_file, folder.walk())]
+
+
+def _read_file(folder: Folder, path: Path, columns: Columns) -> Listings:
     suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        return _read_parquet([path], columns)
     if suffix == ".npz":
         return read_npz(path, columns)
-    if suffix in (*TABLES, ".txt"):
-        return read_table(path, columns)
-    if suffix in _ARCHIVES:
+    if suffix == ".parquet" and (embedded := _read_shards([path], columns)):
+        return embedded
+    if suffix in TABLES:
+        return read_table(open_table(folder, path.name, columns), columns)[0]
+    if suffix in _UNREAD_ARCHIVES:
         raise UsageError(f"{path} is an archive. Unpack it first, and pass the folder.")
-    raise UsageError(f"{path} is not a folder, nor a CSV, Parquet or NPZ file.")
+    if suffix in _MAY_HOLD_LABELS:
+        raise UsageError(f"lowkey does not read {suffix} files. Save {path} as CSV, and pass that.")
+    raise UsageError(f"{path} is not a folder, an archive, or a CSV, JSONL, Parquet or NPZ file.")
 
 
-def _read_parquet(shards: list[Path], columns: Columns) -> Listings:
-    from lowkey.data.readers.parquet import read_parquet  # pyarrow is slow to import
+def _read_shards(shards: list[Path], columns: Columns) -> Listings:
+    from lowkey.data.readers.parquet import read_embedded  # pyarrow is slow to import
 
-    return read_parquet(shards, columns)
-
-
-def _read_folder(folder: Path, columns: Columns, depth: int) -> Listings:
-    if depth > _MAX_DEPTH:
-        raise UsageError(f"{folder} lies more than {_MAX_DEPTH} enclosing folders deep.")
-    folders, files = children(folder)
-    if official := read_official(folder, files):
-        return official
-    folders = [name for name in folders if holds_data(folder / name)]
-    tables, complaints = _read_tables(folder, files, columns)
-    if tables and (columns != Columns() or any(split_named(path.stem) for path in tables)):
-        return _merge_tables(tables)
-
-    loose = list(filter(is_image_name, files))
-    listings = _read_subfolders(folder, folders, loose, columns, depth, has_table=bool(tables))
-    if not any(len(listing.classes) > 1 for listing in listings.values()):
-        if complaints and not tables:
-            raise complaints[0]
-        return _merge_tables(tables) or listings
-    for complaint in complaints:
-        note(f"Using the class folders. {complaint}")
-    if tables and _labelled_names(_merge_tables(tables)) != _labelled_names(listings):
-        raise UsageError(
-            f"{folder} has class folders, and {next(iter(tables)).name} labels images "
-            "differently. Pass that file to use it, or move it away to use the folders."
-        )
-    return _merge_tables(tables) if tables and UNSPLIT in listings else listings
+    return read_embedded(shards, columns)
 
 
-def _read_tables(
-    folder: Path, files: list[str], columns: Columns
-) -> tuple[dict[Path, Listings], list[NotATableError]]:
-    """What the Parquet, CSV or NPZ files in `folder` hold, and why other tables are of no use."""
+class _Reader:
+    """Reads folders, and remembers the files and the whole folders that it made use of."""
 
-    def ending(*suffixes: str) -> list[Path]:
-        return [folder / name for name in files if name.lower().endswith(suffixes)]
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns
+        self.used: set[Path] = set()
 
-    if shards := ending(".parquet"):
-        by_split: dict[str | None, list[Path]] = {}
-        for shard in shards:
-            by_split.setdefault(split_named(shard.stem), []).append(shard)
-        if len(by_split) > 1:
-            note_ignored("files that name no split", [p.name for p in by_split.pop(None, [])])
-        return {paths[0]: _read_parquet(paths, columns) for paths in by_split.values()}, []
-    # Beside images, arrays are a by-product, such as features.
-    if ending(".npz") and not any("/" in f and is_image_name(f) for f in walk(folder)):
-        return {path: read_npz(path, columns) for path in ending(".npz")}, []
-    tables, complaints = {}, []
-    for path in ending(*TABLES):
-        if "submission" in path.name.lower():  # Kaggle's template, with made-up labels
-            continue
+    def read(self, folder: Folder) -> Listings:
+        if official := read_official(folder):
+            self.used.add(folder.path)
+            return official
+        if snapshot := _hub_snapshot(folder):
+            self.used |= {inner.path for inner in folder.folders.values()} - {snapshot.path.parent}
+            start = f"snapshots/{snapshot.path.name}"
+            return {split: part.under(start) for split, part in self.read(snapshot).items()}
+        if packed := self._read_packed(folder):
+            return packed
+        names = [name for name, inner in folder.folders.items() if holds_data(inner)]
+        by_folders: Listings = {}
+        refusal = None
         try:
-            listings = read_table(path, columns)
-        except NotATableError as error:
-            complaints.append(error)
-        else:
-            if any(map(_has_labels, listings.values())):
-                tables[path] = listings
-            else:
-                complaints.append(NotATableError(f"{path} has no labels."))
-    if tables:
-        unused = [p.name for p in ending(*TABLES) if p not in tables]
-        note_ignored("tables that label no image found here", unused)
-    return tables, complaints
+            by_folders = self._read_subfolders(folder, names)
+        except UsageError as error:  # the folders need not make sense without a table
+            refusal = error
+        files, complaints = read_label_files(folder, self.columns, has_classes(by_folders))
+        if not files and not refusal and len(names) > 1 and set(by_folders) <= {UNSPLIT}:
+            files = read_inner_label_files(folder, self.columns)
+        if files:
+            self.used |= {file.path for file in files}
+            return reconcile(folder, files, by_folders, self.columns)
+        if not has_classes(by_folders) and (causes := [*complaints, *filter(None, [refusal])]):
+            raise causes[0]
+        check_other_tables(folder, by_folders)
+        for complaint in complaints:
+            note(str(complaint))
+        return by_folders
 
-
-def _merge_tables(tables: dict[Path, Listings]) -> Listings:
-    """Files called `train.csv` or `test-00000-of-00002.parquet` are those splits."""
-    unnamed = [path for path in tables if not split_named(path.stem)]
-    if len(tables) > 1 and unnamed:
-        raise UsageError(
-            f"{unnamed[0].parent} holds {some([path.name for path in tables])}. Pass the one that "
-            "you mean, or name each for its split, as in train, val and test."
+    def _read_packed(self, folder: Folder) -> Listings:
+        """Files that hold the images themselves. Beside images, most are by-products."""
+        listings: Listings = {}
+        paths = [folder.path / name for name in folder.files if is_packed(name)]
+        # A picture beside them may be a preview, unless a table lists it.
+        images = (
+            folder.images()
+            if any(map(is_label_file, folder.files))
+            else (n for n in folder.images() if "/" in n)
         )
-    listings: Listings = {}
-    for path, found in tables.items():
-        _merge(listings, found, split_named(path.stem) or UNSPLIT, path)
-    return listings
+        is_alone = bool(paths) and not any(images)
+        shards: dict[str, list[Path]] = {}
+        for path in paths:
+            if path.suffix.lower() == ".parquet" and (is_alone or is_label_file(path.name)):
+                shards.setdefault(split_named(path.stem) or UNSPLIT, []).append(path)
+        for split, group in shards.items():
+            if (split != UNSPLIT or len(shards) == 1) and (
+                found := _read_shards(group, self.columns)
+            ):
+                _merge(listings, found, split, group[0])
+                self.used.update(group)
+        arrays = [path for path in paths if path.suffix.lower() == ".npz" and is_alone]
+        if not listings:
+            if len(arrays) > 1 and not all(split_named(path.stem) for path in arrays):
+                raise UsageError(f"{folder.path} holds {some([p.name for p in arrays])}. Pass one.")
+            for path in arrays:
+                _merge(
+                    listings, read_npz(path, self.columns), split_named(path.stem) or UNSPLIT, path
+                )
+                self.used.add(path)
+        return listings
 
-
-def _read_subfolders(
-    folder: Path,
-    folders: list[str],
-    loose: list[str],
-    columns: Columns,
-    depth: int,
-    has_table: bool,
-) -> Listings:
-    """Splits, one enclosing folder, or classes. A table may account for what those leave out."""
-    parts = split_folders(folder, folders)
-    if not parts and len(folders) == 1 and is_wrapper(folder / folders[0]):
-        parts = {UNSPLIT: folders[0]}
-    if not parts:
-        if len(folders) > 1 and columns != Columns():
-            raise UsageError(f"{folder} has class folders, and no table with the columns you name.")
-        return read_class_folders(folder, folders, loose, quietly=has_table)
-    others = [name for name in folders if name not in parts.values()]
-    if not has_table:
-        if len(parts) == 1 and others:
-            (name,) = parts.values()
+    def _read_subfolders(self, folder: Folder, names: list[str]) -> Listings:
+        """Splits, one enclosing folder, or classes."""
+        parts = split_folders(folder, names)
+        if not parts and (only := enclosing_folder(folder, names)):
+            parts, names = {UNSPLIT: only}, [only]
+        if not parts:
+            return read_class_folders(folder, names)
+        listings: Listings = {}
+        others = [name for name in names if name not in parts.values()]
+        held = {name for part in parts.values() for name in folder.folders[part].folders}
+        if "train" not in parts and held and held <= set(others):  # cat/, dog/, test/cat/
+            _merge(listings, read_class_folders(folder, others), "train", folder.path)
+        elif len(parts) == 1 and others:
             raise UsageError(
-                f"Is {folder / name} a split, or a class like {some(others)}? If a split, pass it, "
-                "or call the other splits train, val and test. If a class, rename it."
+                f"Is {folder.path / next(iter(parts.values()))} a split, or a class like "
+                f"{some(others)}? If a class, rename it. If a split, call the other splits train, "
+                "val and test, and move the rest away."
             )
-        note_ignored(f"what lies beside {some(list(parts.values()))}", others + loose)
-    listings: Listings = {}
-    for split, name in parts.items():
-        found = _read_folder(folder / name, columns, depth + 1)
-        _merge(listings, {s: part.under(name) for s, part in found.items()}, split, folder / name)
-    return listings
+        for split, name in parts.items():
+            found = {s: part.under(name) for s, part in self.read(folder.folders[name]).items()}
+            _merge(listings, found, split, folder.path / name)
+        return listings
+
+
+def _hub_snapshot(folder: Folder) -> Folder | None:
+    """The current revision, of a data set in Hugging Face's cache."""
+    with suppress(OSError, KeyError, ValueError):
+        return folder.folders["snapshots"].folders[(folder.path / "refs/main").read_text().strip()]
+    return None
 
 
 def _merge(listings: Listings, found: Listings, split: str, origin: Path) -> None:
@@ -191,14 +207,49 @@ def _merge(listings: Listings, found: Listings, split: str, origin: Path) -> Non
         listings[name] = listing
 
 
-def _has_labels(listing: Listing | None) -> bool:
-    return listing is not None and bool((listing.labels != UNLABELLED).any())
+def _without_labels(folder: Folder, has_images: bool) -> UsageError:
+    path = folder.path
+    if not has_images and (several := [n for n, f in folder.folders.items() if holds_data(f)]):
+        return UsageError(f"There are no class folders in {path}. Try one of {some(several)}.")
+    advice = "Put each class in a folder of its own, or list paths and labels in labels.csv."
+    if not has_images and (packed := [n for n in folder.files if n.endswith(_UNREAD_ARCHIVES)]):
+        advice = f"Unpack {some(packed)} first."
+    elif tables := list(filter(_may_hold_labels, folder.walk())):
+        advice = (
+            f"If {some(tables)} has them, pass that file as a CSV, "
+            "or call it labels.csv, or train.csv, val.csv or test.csv for a split."
+        )
+    if has_images:
+        return UsageError(f"The images in {path} have no labels. {advice}")
+    return UsageError(f"There are no images in {path}. {advice}")
 
 
-def _labelled_names(listings: Listings) -> set[tuple[Path, str]]:
-    return {
-        (Path(name), listing.classes[label])
-        for listing in listings.values()
-        for name, label in zip(listing.names, listing.labels.tolist(), strict=True)
-        if label != UNLABELLED
-    }
+def _may_hold_labels(name: str) -> bool:
+    return name.lower().endswith(_MAY_HOLD_LABELS) and not re.search("(?i)readme|licen[cs]e", name)
+
+
+def _name_the_rest(folder: Folder, listings: Listings, used: set[Path]) -> None:
+    """Whatever is neither an image of the data nor a source of its labels is named, once."""
+    if folder.path in used:
+        return
+    starts = tuple(path.relative_to(folder.path).as_posix() + "/" for path in used)
+    listed = {name for listing in listings.values() for name in listing.names}
+    rest = [n for n in folder.walk() if n not in listed and not f"{n}/".startswith(starts)]
+    if any(map(is_image_name, rest)):  # a table may spell their paths in another way
+        real = real_paths(folder.path)
+        listed = set(map(real, listed))
+        rest = [name for name in rest if real(name) not in listed]
+    if tables := list(filter(_may_hold_labels, rest)):
+        tables.sort(key=lambda name: name.count("/"))
+        note(f"Took no labels from {some(tables)}. To use a table, pass it in place of the folder.")
+    # A folder of which nothing is used is named in place of its files.
+    unused = set(rest)
+    whole = {start for start, inner in folder.below() if unused.issuperset(inner.walk(start))}
+    names = [_outermost(name, whole) for name in rest if not _may_hold_labels(name)]
+    left = [*folder.passed_over(), *dict.fromkeys(names)]
+    note_ignored("what is hidden, repeated, unlisted or no image", left)
+
+
+def _outermost(name: str, folders: set[str]) -> str:
+    ends = (place for place, char in enumerate(name) if char == "/")
+    return next((name[:end] for end in ends if name[: end + 1] in folders), name)

@@ -1,20 +1,26 @@
-"""Arrays, and the data sets of torch and its kin."""
+"""Arrays, data frames, and the data sets of torch and its kin."""
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 
 from lowkey.data.listing import (
+    UNSPLIT,
     Listing,
+    Listings,
     Rows,
     encode_labels,
     list_files,
     row_stamps,
+    split_named,
+    split_rows,
 )
 from lowkey.data.pictures import (
     Picture,
@@ -24,10 +30,15 @@ from lowkey.data.pictures import (
     opened,
     to_uint8,
 )
+from lowkey.data.readers.class_names import class_names, named_labels
 from lowkey.data.readers.columns import PATH_NAMES, Columns, choose_column, choose_label, matching
+from lowkey.data.readers.labels import scalar
+from lowkey.data.readers.table import Table, check_listed_once, labels_and_splits, read_table
+from lowkey.data.walking import Folder
 from lowkey.errors import UsageError
 
 _CHUNK_BYTES = 2**24
+_GIVEN = "the data in memory"
 
 
 def list_array(
@@ -50,11 +61,55 @@ def list_array(
         read=lambda rows: (array[row] for row in rows.tolist()),
         stamps=(lambda: row_stamps(file, name, len(array))) if file else None,
         array=array,
+        origin="the files that hold the images" if file else _GIVEN,
     )
 
 
-def read_object(data: Any, name: str, columns: Columns) -> Listing:
-    """`(images, labels)`, or a data set whose items are `(image, label)` or dicts."""
+def read_object(data: Any, name: str, columns: Columns) -> Listings:
+    """A data frame, `(images, labels)`, or a data set whose items are `(image, label)` or dicts."""
+    if isinstance(data, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+        return _read_frame(data, name, columns)
+    return {UNSPLIT: _list_object(data, name, columns)}
+
+
+def _read_frame(frame: Any, name: str, columns: Columns) -> Listings:
+    """As a CSV file of it would be read, from the current folder. It may hold images too."""
+    if frame.index.name or frame.index.inferred_type == "string":  # it may hold the paths
+        frame = frame.reset_index(allow_duplicates=True)
+    if frame.empty or frame.columns.has_duplicates:
+        raise UsageError("The data frame needs some rows, and a different name for each column.")
+    cells = {
+        str(title): [str(cell) if isinstance(cell, Path) else cell for cell in _values(column)]
+        for title, column in frame.items()
+    }
+    table = Table(cells, "the data frame", Folder(Path.cwd()), split_named(name))
+    pictures = [title for title, values in cells.items() if any(map(_is_picture, values[:50]))]
+    image = ""
+    if pictures:
+        image = choose_column("path", columns.path, list(cells), table.where, pictures)
+    if image not in pictures:
+        return read_table(table, columns)[0]
+    names = _row_names(name, len(frame))
+    labels, column, splits = labels_and_splits(table, image, names, columns)
+    values = [cell.get("bytes") if isinstance(cell, dict) else cell for cell in cells[image]]
+    listing = _list_dataset(list(zip(values, labels, strict=True)), name, Columns())
+    return split_rows(replace(listing, origin=table.origin(column)), splits)
+
+
+def _is_picture(cell: Any) -> bool:
+    cell = cell.get("bytes") if isinstance(cell, dict) else cell
+    return isinstance(cell, bytes | Image.Image) or getattr(cell, "ndim", 0) > 1
+
+
+def _values(column: Any) -> list[Any]:
+    """Plain values, with None for each of pandas's marks of a missing one."""
+    if hasattr(column, "isna") and column.ndim == 1:
+        return [None if gap else cell for cell, gap in zip(column, column.isna(), strict=True)]
+    column = column.to_numpy() if hasattr(column, "isna") else column
+    return list(column.tolist() if hasattr(column, "tolist") else column)
+
+
+def _list_object(data: Any, name: str, columns: Columns) -> Listing:
     is_pair = isinstance(data, tuple | list) and len(data) == 2
     if is_pair and (isinstance(data, tuple) or not isinstance(data[0], tuple | Mapping)):
         images, labels = data
@@ -66,7 +121,9 @@ def read_object(data: Any, name: str, columns: Columns) -> Listing:
         pictures = list(images)
         values = _label_values(labels, len(pictures), name)
         if all(isinstance(picture, str | Path) for picture in pictures):
-            return list_files(Path.cwd(), list(map(str, pictures)), values)
+            listing = list_files(Path.cwd(), list(map(str, pictures)), values, _GIVEN)
+            check_listed_once(listing, name)
+            return listing
         data = list(zip(pictures, values, strict=True))
     if isinstance(data, torch.utils.data.DataLoader):
         data = data.dataset
@@ -81,10 +138,10 @@ def read_object(data: Any, name: str, columns: Columns) -> Listing:
 
 
 def _list_dataset(data: Any, name: str, columns: Columns) -> Listing:
-    classes = _declared_classes(data)
     if _is_plain_image_folder(data):  # its files can be decoded in parallel, and cached
-        paths = [str(path) for path, _ in data.samples]
-        return list_files(Path.cwd(), paths, [data.classes[label] for _, label in data.samples])
+        known = class_names(data) or {}
+        paths, targets = [str(path) for path, _ in data.samples], [y for _, y in data.samples]
+        return list_files(Path.cwd(), paths, [known.get(y, y) for y in targets], _GIVEN)
     if not hasattr(data, "__len__"):
         raise UsageError(f"{type(data).__name__} needs a __len__, or to be an IterableDataset.")
     image_key: int | str = 0
@@ -94,7 +151,6 @@ def _list_dataset(data: Any, name: str, columns: Columns) -> Listing:
         header = list(first)
         image_key = choose_column("path", columns.path, header, name, matching(PATH_NAMES, header))
         label_key = choose_label(columns.label, header, name, [image_key])
-        classes = getattr(getattr(data, "features", {}).get(label_key), "names", None)
 
     labels, failures = [], {}
     for row, item in enumerate(_items(data, range(len(data)))):
@@ -104,7 +160,7 @@ def _list_dataset(data: Any, name: str, columns: Columns) -> Listing:
             raise UsageError(f"{name}[{row}] should be (image, label), with one label an image.")
         elif isinstance(item[image_key], np.ndarray | torch.Tensor):
             _check_array(item[image_key], f"{name}[{row}]")
-        labels.append(None if row in failures else _scalar(item[label_key]))
+        labels.append(None if row in failures else scalar(item[label_key]))
     if failures and len(failures) == len(labels):
         raise UsageError(f"No item of the data set can be read. The first: {failures[0]}.")
 
@@ -115,7 +171,9 @@ def _list_dataset(data: Any, name: str, columns: Columns) -> Listing:
     names = _row_names(name, len(labels))
     for row, error in failures.items():
         names[row] += f" ({error})"
-    return Listing(names, *encode_labels(labels, classes), read=read)
+    return Listing(
+        names, *encode_labels(*named_labels(data, labels, label_key)), read, origin=_GIVEN
+    )
 
 
 def _items(data: Any, rows: Sequence[int]) -> Iterator[Any]:
@@ -128,7 +186,7 @@ def _items(data: Any, rows: Sequence[int]) -> Iterator[Any]:
 
 def _is_item(item: Any) -> bool:
     if isinstance(item, tuple | list) and len(item) > 1:
-        return isinstance(_scalar(item[1]), int | float | str | None)
+        return isinstance(scalar(item[1]), int | float | str | None)
     return isinstance(item, Mapping)
 
 
@@ -139,14 +197,6 @@ def _check_array(array: Picture, name: str) -> None:
             pass
     except UnreadableImageError as error:
         raise UsageError(f"Cannot use {name}: {error}.") from None
-
-
-def _declared_classes(data: Any) -> Sequence[str] | None:
-    while isinstance(data, torch.utils.data.Subset):
-        data = data.dataset
-    classes = getattr(data, "classes", None)
-    are_names = isinstance(classes, list | tuple) and all(isinstance(c, str) for c in classes)
-    return classes if are_names and getattr(data, "target_transform", None) is None else None
 
 
 def _is_plain_image_folder(data: Any) -> bool:
@@ -172,20 +222,7 @@ def _label_values(labels: Any, count: int, name: str) -> list[Any]:
     if not hasattr(labels, "__len__") or len(labels) != count:
         found = len(labels) if hasattr(labels, "__len__") else "no"
         raise UsageError(f"{name} has {count} images and {found} labels.")
-    values = labels.tolist() if hasattr(labels, "tolist") else labels
-    return [_scalar(value) for value in values]
-
-
-def _scalar(label: Any) -> Any:
-    """A label as a plain value, from a tensor, a list of one, or a one-hot row."""
-    if getattr(label, "ndim", 2) < 2:
-        label = label.tolist()
-    if isinstance(label, list) and label and isinstance(label[0], int | float | str):
-        if len(label) == 1:
-            return label[0]
-        if label.count(1) == 1 and label.count(0) == len(label) - 1:
-            return label.index(1)
-    return label
+    return list(map(scalar, _values(labels)))
 
 
 def _row_names(name: str, count: int) -> list[str]:

@@ -23,7 +23,7 @@ def read_npz(path: Path, columns: Columns) -> Listings:
     classes = _pop_class_names(arrays)
     by_split: dict[str, dict[str, str]] = {}
     for key in arrays:
-        split = split_named(re.sub("(?<=[a-z])(?=[A-Z])", "_", key)) or UNSPLIT
+        split = split_named(key) or UNSPLIT
         by_split.setdefault(split, {})[_without_split(key)] = key
     unsplit = by_split.pop(UNSPLIT, {}) if len(by_split) > 1 else {}
     if stray := [key for key in unsplit.values() if arrays[key].ndim > 2]:

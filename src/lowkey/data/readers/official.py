@@ -1,13 +1,11 @@
 """The standard data sets, by name and in the layouts that their makers publish."""
 
 import gzip
-import io
 import lzma
 import math
 import re
 import struct
 import sys
-import tarfile
 import zlib
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -16,10 +14,12 @@ from typing import Any
 import filelock
 import numpy as np
 
-from lowkey.data.listing import Listings, digest, list_files
+from lowkey.data.listing import Listings, digest
 from lowkey.data.pictures import Pixels
+from lowkey.data.readers.imagenet import read_imagenet
+from lowkey.data.readers.matlab import matlab_arrays
 from lowkey.data.readers.memory import list_array
-from lowkey.data.walking import children, is_image_name, walk
+from lowkey.data.walking import Folder
 from lowkey.errors import UsageError
 from lowkey.files import cache_folder
 
@@ -28,7 +28,6 @@ FASHION_CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
-WORDNET_ID = re.compile(r"n\d{8}")
 OFFICIAL_ENDINGS = ("-ubyte", "-ubyte.gz", "_32x32.mat", "/batches.meta", "/meta")
 SAMPLE = Path(__file__).parents[1] / "sample"
 
@@ -41,7 +40,6 @@ _FASHION_LABEL_DIGESTS = (
 )
 _IDX_IMAGES = re.compile(r"(.*)(train|t10k|test)-images[-.]idx3-ubyte(\.gz|\.xz)?")
 _CIFAR_FOLDERS = {"cifar-10-batches-py": "CIFAR10", "cifar-100-python": "CIFAR100"}
-_DEVKIT = "ILSVRC2012_devkit_t12"
 
 
 def canonical_name(text: str) -> str | None:
@@ -66,8 +64,9 @@ def read_named(name: str) -> Listings:
         ) from error
 
 
-def read_official(folder: Path, files: list[str]) -> Listings | None:
-    """The data set in `folder`, if it has one of the official layouts."""
+def read_official(root: Folder) -> Listings | None:
+    """The data set in `root`, if it has one of the official layouts."""
+    folder, files = root.path, root.files
     if folder.name in _CIFAR_FOLDERS:
         return _read_cifar(folder)
     if {"batches.meta", "test_batch"} <= set(files) or {"meta", "train", "test"} <= set(files):
@@ -79,11 +78,7 @@ def read_official(folder: Path, files: list[str]) -> Listings | None:
         return _read_idx(folder)
     if {"train_32x32.mat", "test_32x32.mat"} & set(files):
         return _read_svhn(folder)
-    if (folder / "val" / "val_annotations.txt").is_file():
-        return _read_wordnet(folder, "val/images", _tiny_imagenet_labels(folder))
-    if any((folder / "val").glob("ILSVRC2012_val_*.JPEG")):
-        return _read_wordnet(folder, "val", _imagenet_labels(folder))
-    return None
+    return read_imagenet(root)
 
 
 def _download(name: str, root: Path) -> Listings:
@@ -125,7 +120,7 @@ def _read_cifar(folder: Path, download: bool = False) -> Listings:
 
 
 def _read_idx(folder: Path) -> Listings:
-    files = children(folder)[1]
+    files = Folder(folder).files
     found = [match for match in map(_IDX_IMAGES.fullmatch, files) if match]
     if len(prefixes := {match[1] for match in found}) > 1:
         raise UsageError(f"{folder} holds several data sets: {', '.join(sorted(prefixes))}.")
@@ -173,66 +168,9 @@ def _read_svhn(folder: Path) -> Listings:
     listings = {}
     for split in ("train", "test"):
         if (file := folder / f"{split}_32x32.mat").exists():
-            images, labels = _matlab_arrays(file, str(file), "X", "y")
+            images, labels = matlab_arrays(file, str(file), "X", "y")
             if images.ndim != 4:
                 raise UsageError(f"{file}: X should be (H, W, C, N), and is {images.shape}.")
             digits = labels.ravel() % 10  # the digit 0 is stored as 10
             listings[split] = list_array(images.transpose(3, 0, 1, 2), digits, split, file=file)
     return listings
-
-
-def _matlab_arrays(file: Any, name: str, *keys: str) -> list[Any]:
-    from scipy.io import loadmat
-
-    try:
-        content = loadmat(file, variable_names=keys)
-        return [content[key] for key in keys]
-    except Exception as error:  # scipy raises errors of many kinds on damaged files
-        raise UsageError(f"Cannot read {' and '.join(keys)} from {name}: {error}.") from error
-
-
-def _read_wordnet(folder: Path, val_folder: str, val_labels: dict[str, str]) -> Listings:
-    """ImageNet and Tiny-ImageNet. Their test labels are secret, so `val` is the test split."""
-    listings = {}
-    if (folder / "train").is_dir():
-        names = [name for name in walk(folder / "train") if is_image_name(name)]
-        labels = [name.partition("/")[0] if "/" in name else None for name in names]
-        listings["train"] = list_files(folder, [f"train/{name}" for name in names], labels)
-    names = [name for name in children(folder / val_folder)[1] if is_image_name(name)]
-    labels = [val_labels.get(name) for name in names]
-    listings["test"] = list_files(folder, [f"{val_folder}/{name}" for name in names], labels)
-    return listings
-
-
-def _tiny_imagenet_labels(folder: Path) -> dict[str, str]:
-    text = (folder / "val" / "val_annotations.txt").read_text("utf-8-sig", errors="replace")
-    return {words[0]: words[1] for line in text.splitlines() if len(words := line.split()) > 1}
-
-
-def _imagenet_labels(folder: Path) -> dict[str, str]:
-    """From the development kit, whose class numbers are not the sorted order of WordNet ids."""
-    truth = _devkit_file(folder, "ILSVRC2012_validation_ground_truth.txt")
-    meta = io.BytesIO(_devkit_file(folder, "meta.mat"))
-    (synsets,) = _matlab_arrays(meta, f"{_DEVKIT}/data/meta.mat", "synsets")
-    try:
-        ids = {int(s["ILSVRC2012_ID"].item()): str(s["WNID"].item()) for s in synsets.ravel()}
-        return {
-            f"ILSVRC2012_val_{number:08d}.JPEG": ids[int(label)]
-            for number, label in enumerate(truth.split(), 1)
-        }
-    except (ValueError, KeyError, IndexError) as error:
-        raise UsageError(f"The {_DEVKIT} in {folder} is damaged: {error}.") from error
-
-
-def _devkit_file(folder: Path, name: str) -> bytes:
-    member = f"{_DEVKIT}/data/{name}"
-    try:
-        if (folder / member).is_file():
-            return (folder / member).read_bytes()
-        with tarfile.open(folder / f"{_DEVKIT}.tar.gz") as archive:
-            return archive.extractfile(member).read()  # type: ignore[union-attr]
-    except (OSError, EOFError, KeyError, tarfile.TarError) as error:
-        raise UsageError(
-            f"The labels of ImageNet's val folder come from {_DEVKIT}.tar.gz, "
-            f"packed or unpacked, in {folder}: {error}."
-        ) from error

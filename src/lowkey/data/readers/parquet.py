@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,57 +14,54 @@ import pyarrow.parquet as pq
 
 from lowkey.data.listing import (
     UNLABELLED,
-    UNSPLIT,
     Listing,
     Listings,
     Rows,
     Stamps,
     encode_labels,
-    file_stamp,
     row_stamps,
-    split_by_column,
+    split_named,
+    split_rows,
 )
 from lowkey.data.pictures import Picture, UnreadableImageError
-from lowkey.data.readers.columns import (
-    LABEL_NAMES,
-    PATH_NAMES,
-    Columns,
-    choose_column,
-    choose_label,
-    matching,
-    split_column,
-)
+from lowkey.data.readers.columns import PATH_NAMES, Columns, choose_column, matching
+from lowkey.data.readers.table import Table, labels_and_splits
+from lowkey.data.walking import Folder
 from lowkey.errors import UsageError
 
 _BATCH_ROWS = 64
+_TOP_ROWS = 1000
 _BUFFER_BYTES = 2**20  # without a buffer, pyarrow reads a whole row group at once
 
 
-def read_parquet(shards: list[Path], columns: Columns) -> Listings:
-    """The rows of `shards`, one file after another."""
-    where = str(shards[0])
+def parquet_table(shards: list[Path], folder: Folder, top_only: bool = False) -> Table:
+    """The columns of `shards` that could be paths, labels or splits, one file after another."""
+    with _opened(shards[0]) as file:
+        schema = file.schema_arrow
+    cells: dict[str, list[Any]] = {field.name: [] for field in schema if _is_light(field.type)}
+    for shard in shards:
+        with _opened(shard) as file:
+            for batch in islice(file.iter_batches(_TOP_ROWS, None, [*cells]), top_only or None):
+                for name, values in cells.items():
+                    values += batch.column(name).to_pylist()
+    for name, values in cells.items():
+        if not _is_plus_or_minus(values) or name in _declared_classes(schema):
+            cells[name] = [None if v == UNLABELLED else v for v in values]  # a hidden label
+    first = shards[0]
+    return Table(cells, str(first), folder, split_named(first.stem), _declared_classes(schema))
+
+
+def read_embedded(shards: list[Path], columns: Columns) -> Listings:
+    """The rows of `shards`, or nothing if they hold only the paths of their images."""
     with _opened(shards[0]) as file:
         schema = file.schema_arrow
     encoded = [field.name for field in schema if _holds_bytes(field.type)]
-    image = choose_column(
-        "path", columns.path, schema.names, where, encoded, matching(PATH_NAMES, schema.names)
-    )
-    texts = [field.name for field in schema if _holds_text(field.type)]
-    marks = {name: _read_column(shards, name) for name in texts if name not in (image, *encoded)}
-    split = split_column(marks, columns.label)
+    if not encoded:
+        return {}
+    image = choose_column("path", columns.path, schema.names, str(shards[0]), encoded)
+    if image not in encoded:
+        return {}
     counts = [_count_rows(shard) for shard in shards]
-    declared = _declared_classes(schema)
-    others = [image, *encoded, *matching(PATH_NAMES, schema.names), *([split] if split else [])]
-    given = columns.label
-    if not given and len(declared) == 1 and not matching(LABEL_NAMES, list(declared)):
-        given = next(iter(declared))
-    if given or set(schema.names) - set(others):
-        label = choose_label(given, schema.names, where, others)
-        values, classes = _read_column(shards, label), declared.get(label)
-    else:
-        values, classes = [None] * sum(counts), None
-    if classes is None and not _is_plus_or_minus(values):  # the hub's mark of a hidden label
-        values = [None if value == UNLABELLED else value for value in values]
     starts = np.cumsum([0, *counts])
 
     def read(rows: Rows) -> Iterator[Picture | UnreadableImageError]:
@@ -70,18 +69,16 @@ def read_parquet(shards: list[Path], columns: Columns) -> Listings:
             yield from _read_pictures(shard, image, rows[(start <= rows) & (rows < end)] - start)
 
     def stamps() -> Stamps:
-        parts = [
-            row_stamps(shard, image, count) for shard, count in zip(shards, counts, strict=True)
-        ]
-        stamped = np.concatenate(parts)
-        if image not in encoded:  # the pictures are files of their own, which can change too
-            paths = read(np.arange(len(stamped)))
-            stamped ^= np.array([file_stamp(p) if isinstance(p, Path) else 0 for p in paths], "u8")
-        return stamped
+        return np.concatenate(list(map(row_stamps, shards, [image] * len(shards), counts)))
 
     names = [f"{s.name}[{row}]" for s, n in zip(shards, counts, strict=True) for row in range(n)]
-    listing = Listing(names, *encode_labels(values, classes), read=read, stamps=stamps)
-    return split_by_column(listing, marks[split], where) if split else {UNSPLIT: listing}
+    table = parquet_table(shards, Folder(shards[0].parent))
+    paths = set(matching(PATH_NAMES, schema.names)) - {columns.label}
+    table = replace(table, cells={n: cells for n, cells in table.cells.items() if n not in paths})
+    labels, column, splits = labels_and_splits(table, image, names, columns)
+    classes, positions = encode_labels(labels, table.declared.get(column))
+    listing = Listing(names, classes, positions, read, stamps, origin=table.origin(column))
+    return split_rows(listing, splits)
 
 
 def _is_plus_or_minus(values: list[Any]) -> bool:
@@ -94,9 +91,12 @@ def _holds_bytes(kind: Any) -> bool:
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
-def _holds_text(kind: Any) -> bool:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+def _is_light(kind: Any) -> bool:
+    """Not images, and not lists of floats, such as embeddings."""
+    is_vector = pa.types.is_nested(kind) and any(
+        pa.types.is_floating(kind.field(place).type) for place in range(kind.num_fields)
+    )
+    return not is_vector and not _holds_bytes(kind)
 
 
 def _declared_classes(schema: Any) -> dict[str, list[str]]:
@@ -114,14 +114,6 @@ def _declared_classes(schema: Any) -> dict[str, list[str]]:
 def _count_rows(shard: Path) -> int:
     with _opened(shard) as file:
         return int(file.metadata.num_rows)
-
-
-def _read_column(shards: list[Path], name: str) -> list[Any]:
-    values = []
-    for shard in shards:
-        with _opened(shard) as file:
-            values += file.read([name]).column(name).to_pylist()
-    return values
 
 
 def _read_pictures(

@@ -1,201 +1,181 @@
-"""A CSV file of paths and labels, as a program, a spreadsheet or a person writes it."""
+"""A table of paths and labels, whether a file or a data frame holds it."""
 
-import csv
-import io
-import itertools
+import os
 import re
-import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from lowkey.data.listing import (
+    SPLIT_WORDS,
+    SPLITS,
     UNSPLIT,
+    Listing,
     Listings,
+    class_key,
     list_files,
     lookalikes,
     note_ignored,
     some,
-    split_by_column,
-    split_named,
+    split_rows,
 )
+from lowkey.data.readers import labels as reading
 from lowkey.data.readers.columns import (
     LABEL_NAMES,
-    PATH_NAMES,
+    Cells,
     Columns,
+    NotATableError,
     choose_column,
-    choose_label,
+    image_columns,
+    label_columns,
+    lists_images,
     matching,
+    row_splits,
     simplified,
-    split_column,
+    split_columns,
 )
-from lowkey.data.walking import children, is_image_name
+from lowkey.data.readers.locating import locate
+from lowkey.data.walking import Folder, is_image_name
 from lowkey.errors import UsageError
 
-_DELIMITERS = ",;\t|"
-_TOP_ROWS = 50  # in which the delimiter and the header are looked for
-_IMPLIED_SUFFIXES = ("", ".jpg", ".jpeg", ".png", ".tif", ".JPG", ".JPEG", ".PNG")
+
+@dataclass(frozen=True)
+class Table:
+    """Cells, and what is known of them before they are read."""
+
+    cells: Cells
+    where: str  # its name in messages
+    folder: Folder  # that its paths start from
+    split: str | None = None  # that its name speaks of
+    declared: Mapping[str, list[str]] = field(default_factory=dict)  # names for integer labels
+
+    def origin(self, column: str) -> str:
+        return f"the {f'column {column!r}' if column else 'marks'} of {Path(self.where).name}"
 
 
-class NotATableError(UsageError):
-    """The file lists no images, so it says nothing about the folder that it lies in."""
-
-
-def read_table(path: Path, columns: Columns) -> Listings:
-    where = str(path)
-    header, rows = _header_and_rows(path, columns)
-    cells = {
-        name: [row[i] if i < len(row) else "" for row in rows] for i, name in enumerate(header)
-    }
-    header = [name for name in header if any(cells[name]) or not _is_untitled(name)]
-    with_images = [name for name in header if any(map(is_image_name, cells[name][:_TOP_ROWS]))]
-    named = matching(PATH_NAMES, header)
-    ids = [name for name in header if simplified(name) == "id"]
-    guesses = [name for name in named if name in with_images], with_images, named, ids
-    if not columns.path and not any(guesses):
+def find_images(table: Table, columns: Columns) -> tuple[str, list[str]]:
+    """The column of paths, and each row's file. Rows such as a closing total have an empty one."""
+    cells, where = table.cells, table.where
+    guesses = image_columns(cells)
+    if not columns.path and not guesses:
         raise NotATableError(
-            f"{where}: none of the columns {some(header, 20)} holds paths of images. "
+            f"{where}: none of the columns {some(list(cells), 20)} holds paths of images. "
             "If one does, name it with --path-column."
         )
-    image = choose_column("path", columns.path, header, where, *guesses)
-    names = _locate(path, [cell.replace("\\", "/") for cell in cells[image]])
+    image = choose_column("path", columns.path, list(cells), where, guesses)
+    paths = list(map(_text, cells[image]))
+    groups: dict[str, list[int]] = {}  # each split's images may have a folder of their own
+    splitting = split_columns(beside(cells, image), columns.label)
+    for row, split in enumerate(row_splits(cells, splitting, len(paths))):
+        groups.setdefault(split if split in SPLITS else table.split or "train", []).append(row)
+    found: dict[int, str | None] = {}
+    for split, rows in groups.items():
+        found |= zip(
+            rows, locate(table.folder, [paths[r] for r in rows], split, where), strict=True
+        )
+    if not any(found.values()):
+        raise NotATableError(
+            f"{where}: cannot find its images, such as {some([*filter(None, paths)][:1])}. "
+            f"Paths should be absolute, or start from {table.folder.path}."
+        )
+    return image, [
+        found[r] or (path if is_image_name(path) else "") for r, path in enumerate(paths)
+    ]
 
-    split = split_column({name: cells[name] for name in header}, columns.label)
-    others = [image, *ids, *with_images, *([split] if split else [])]
-    if not _is_untitled(image):  # such as the row numbers that pandas writes
-        others += filter(_is_untitled, header)
-    labels = [""] * len(rows)
-    if columns.label or set(header) - set(others):
-        labels = cells[choose_label(columns.label, header, where, others)]
 
-    kept = [row for row, name in enumerate(names) if name]
-    stray = [" ".join(rows[row]).strip() for row, name in enumerate(names) if not name]
-    note_ignored(f"rows of {path.name} that name no image found here", stray)
-    listing = list_files(path.parent, [names[row] for row in kept], [labels[row] for row in kept])
+def read_table(table: Table, columns: Columns) -> tuple[Listings, str]:
+    """The listings, and the column of the labels, if it is one."""
+    image, files = find_images(table, columns)
+    rows = [row for row, file in enumerate(files) if file]
+    strays = [_text(table.cells[image][row]) for row, file in enumerate(files) if not file]
+    note_ignored(f"rows of {Path(table.where).name} that name no image found here", strays)
+    names = [files[row] for row in rows]
+    cells = {title: [values[row] for row in rows] for title, values in table.cells.items()}
+    labels, column, splits = labels_and_splits(replace(table, cells=cells), image, names, columns)
+    listing = list_files(
+        table.folder.path, names, labels, table.origin(column), table.declared.get(column)
+    )
     if alike := lookalikes(listing.classes):
         raise UsageError(
-            f"{where}: the labels {some(alike, 6)} may or may not mean the same class. "
+            f"{table.where}: the labels {some(alike, 6)} may or may not mean the same class. "
             "Spell each class one way, and different classes differently."
         )
-    if split:
-        return split_by_column(listing, [cells[split][row] for row in kept], where)
-    return {UNSPLIT: listing}
+    check_listed_once(listing, table.where)
+    if set(splits) == {UNSPLIT} and not table.split:
+        splits = _splits_in_paths(listing) or splits
+    return split_rows(listing, splits), column
 
 
-def _header_and_rows(path: Path, columns: Columns) -> tuple[list[str], list[list[str]]]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UsageError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-    delimiter = max(_DELIMITERS, key=lambda mark: _fit(text, mark, columns))
-    try:
-        rows = _rows(text, delimiter)
-    except csv.Error as error:
-        raise UsageError(f"Cannot read {path}: {error}.") from error
-    first_image = next((i for i, row in enumerate(rows) if any(map(is_image_name, row))), None)
-    above = rows[: _TOP_ROWS if first_image is None else first_image]
-    # The header has several cells and the most known names, or else is just above the images.
-    scores = [(sum(map(bool, row)) > 1, _known_names(row, columns)) for row in above]
-    ranked = range(len(above)) if first_image is None else reversed(range(len(above)))
-    top = max(ranked, key=scores.__getitem__, default=None)
-    has_one_column = all(sum(map(bool, row)) == 1 for row in rows[:_TOP_ROWS])
-    if top is None or not (scores[top][0] or (has_one_column and scores[top][1])):
-        header, body = [], rows[first_image or 0 :]
-    else:
-        header = rows[top]
-        body = [row for row in rows[top + 1 :] if row != header]
-    if not body:
-        raise NotATableError(f"{path} lists no images.")
-    width = max(map(len, [header, *body]))
-    titles = [*header, *[""] * (width - len(header))]
-    titles = [title or f"column {number}" for number, title in enumerate(titles, 1)]
-    if header and (long := next((row for row in body if any(row[len(header) :])), None)):
-        raise (NotATableError if first_image is None else UsageError)(
-            f"{path}: the row {delimiter.join(long)!r} has more cells than the header. "
-            f"Put quotation marks around a value that holds {delimiter!r}."
+def labels_and_splits(
+    table: Table, image: str, names: Sequence[str], columns: Columns
+) -> tuple[list[Any], str, list[str]]:
+    """Each row's label, their column if it is one, and each row's split."""
+    cells, where, given = table.cells, table.where, columns.label
+    rest = beside(cells, image)
+    splitting = split_columns(rest, given)
+    splits = row_splits(cells, splitting, len(names))
+    if "" in splits:
+        row, title = splits.index(""), splitting[0]
+        raise UsageError(
+            f"{where}: the {title} of {names[row]} is {cells[title][row]!r}. A split column holds "
+            "train, val and test, and is_valid true and false. Remove it if it is neither."
         )
-    return [f"{t} ({n})" if titles.count(t) > 1 else t for n, t in enumerate(titles, 1)], body
+    if not given and len(table.declared) == 1 and not matching(LABEL_NAMES, list(table.declared)):
+        given = next(iter(table.declared))
+    chosen = label_columns(cells, given, where, [*cells.keys() - rest.keys(), *splitting])
+    if len(chosen) == 1:
+        return reading.from_cells(cells[chosen[0]], chosen[0], names, where), chosen[0], splits
+    labels = reading.from_marks({title: cells[title] for title in chosen}, names, where)
+    if Path(where).stem == "_classes":  # how Roboflow lists the images that nobody has labelled
+        labels = [None if label == "Unlabeled" else label for label in labels]
+    elif chosen and None in labels:
+        raise UsageError(
+            f"{where} has a column for each class, and marks none for {names[labels.index(None)]}. "
+            f"Add a column for such images, or remove their rows.{reading.ONE_COLUMN}"
+        )
+    return labels, "", splits
 
 
-def _is_untitled(name: str) -> bool:
-    return bool(re.fullmatch(r"column \d+", name))
+def beside(cells: Cells, image: str) -> Cells:
+    """The columns but for paths, ids, empty ones, and the row numbers that pandas writes."""
+
+    def is_untitled(title: str) -> bool:
+        return bool(re.fullmatch(r"column \d+|Unnamed: \d+|__index_level_\d+__", title))
+
+    def is_idle(title: str, values: Sequence[Any]) -> bool:
+        return (
+            simplified(title) == "id"
+            or lists_images(values)
+            or (is_untitled(title) and not is_untitled(image))
+            or not (any(map(_text, values)) or matching(LABEL_NAMES, [title]))
+        )
+
+    return {t: values for t, values in cells.items() if t != image and not is_idle(t, values)}
 
 
-def _rows(text: str, delimiter: str, limit: int | None = None) -> list[list[str]]:
-    """Without blank rows, and without the spaces around cells."""
-    reader = csv.reader(io.StringIO(text + "\n"), delimiter=delimiter, skipinitialspace=True)
-    rows = []
-    for row in itertools.islice((row for row in reader if "".join(row).strip()), limit):
-        for cell in row:
-            if "\n" in cell and any(map(is_image_name, re.split(f"[\n{delimiter}]", cell))):
-                raise csv.Error(f"a quotation mark is left open at {cell.splitlines()[0]!r}")
-        rows.append([cell.strip() for cell in row])
-    return rows
+def check_listed_once(listing: Listing, where: str) -> None:
+    """A file may be repeated, but only with the same label."""
+    first: dict[str, str] = {}
+    for name, label in listing.labelled():
+        if class_key(other := first.setdefault(os.path.normpath(name), label)) != class_key(label):
+            raise reading.several_labels(where, f"{name} is listed as {other!r} and as {label!r}")
 
 
-def _fit(text: str, delimiter: str, columns: Columns) -> tuple[int, int, int]:
-    try:
-        rows = [row for row in _rows(text, delimiter, _TOP_ROWS) if len(row) > 1]
-    except csv.Error:
-        return 0, 0, 1  # chosen, and its error told, only if no delimiter makes any sense
-    with_images = sum(any(map(is_image_name, row)) for row in rows)
-    return with_images, max((_known_names(row, columns) for row in rows), default=0), len(rows)
-
-
-def _known_names(row: list[str], columns: Columns) -> int:
-    given = {simplified(name) for name in (columns.path, columns.label) if name}
-    known = {*matching(PATH_NAMES, row), *matching(LABEL_NAMES, row)}
-    return len(known | {cell for cell in row if simplified(cell) in given})
-
-
-def _locate(table: Path, cells: list[str]) -> list[str]:
-    """Each cell's file, relative to the table's folder; empty for rows such as a closing total."""
-    prefix, suffix = _prefix_and_suffix(table, [cell for cell in cells if cell])
-    names = []
-    for cell in cells:
-        name = cell if Path(cell).is_absolute() else prefix + cell
-        name += "" if is_image_name(cell) else suffix
-        found = _existing(table.parent, name) if cell else None
-        names.append(found or (name if is_image_name(cell) else ""))
-    return names
-
-
-def _prefix_and_suffix(table: Path, cells: list[str]) -> tuple[str, str]:
-    """Tables often give bare names or ids, of files in a folder beside them."""
-    folder, probes = table.parent, cells[:: max(1, len(cells) // 20)]
-
-    def holds_any(prefix: str, suffix: str) -> bool:
-        return any(_existing(folder, prefix + cell + suffix) for cell in probes)
-
-    if holds_any("", ""):
-        return "", ""
-    beside = [f"{name}/" for name in children(folder)[0]]
-    nested = [prefix + inner for prefix in beside for inner in (prefix, "images/")]
-    for suffix, prefixes in itertools.product(_IMPLIED_SUFFIXES, ([""], beside + nested, ["../"])):
-        found = [p for p in dict.fromkeys(prefixes) if holds_any(p, suffix)]
-        if len(found) > 1:
-            split = split_named(table.stem) or "train"
-            found = [prefix for prefix in found if split_named(prefix) == split] or found
-        if len(found) > 1:
-            raise UsageError(
-                f"{table}: its files are in several folders, {some(found)}. "
-                f"Write each path from the table's own folder, as in {found[0]}{probes[0]}."
-            )
-        if found:
-            return found[0], suffix
-    raise (UsageError if split_named(table.stem) else NotATableError)(  # never drop a split
-        f"{table}: cannot find its images, such as {some(probes[:1])}. "
-        f"Paths should be absolute, or start from {folder}."
-    )
-
-
-def _existing(folder: Path, name: str) -> str | None:
-    """`name`, with its accents composed or not as the file system has them."""
-    forms = unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)
-    for spelling in dict.fromkeys((name, *forms)):
-        try:
-            if (folder / spelling).is_file():
-                return spelling
-        except OSError:  # too long for a name, or out of reach
-            return None
+def _splits_in_paths(listing: Listing) -> list[str] | None:
+    """A table that names no splits takes them from folders such as `train/` and `val/`."""
+    classes = {name.lower() for name in listing.classes}
+    folders = [name.lower().split("/")[:-1] for name in listing.names]
+    for level in zip(*folders, strict=False):
+        words = set(level)
+        if len(words) > 1 and words <= SPLIT_WORDS.keys() - classes:
+            return [SPLIT_WORDS[word] for word in level]
     return None
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, dict):  # how the hub stores an image
+        cell = cell.get("path")
+    if isinstance(cell, float) and cell.is_integer():  # what a missing value makes of ids
+        cell = int(cell)
+    return "" if cell is None else str(cell)
