@@ -141,6 +141,14 @@ def test_untouched_files_are_not_read_again(data, load, monkeypatch):
     assert load(data, PHOTO).fingerprint == before
 
 
+def test_a_large_file_that_is_no_image_is_not_hashed(data, load, monkeypatch):
+    load(data)
+    with (data / "a" / "film.png").open("wb") as file:
+        file.truncate(2**25)
+    monkeypatch.delattr(hashlib, "file_digest")
+    assert load(data).skipped == [("a/film.png", "not an image in a supported format")]
+
+
 def test_a_file_that_changes_while_it_is_loaded_is_not_stored_as_its_old_self(data, load):
     changing, decode = data / "a" / "0.png", decoding._decode
     original = changing.read_bytes()

@@ -5,6 +5,8 @@ A picture is known by its content, so its name, its place and its label may chan
 
 import hashlib
 import math
+import os
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,12 +20,13 @@ from lowkey.console import progress_bar
 from lowkey.data import decoding
 from lowkey.data.eviction import SCRATCH, Lease, make_room
 from lowkey.data.listing import Listing, Rows, digest
-from lowkey.data.packs import Keys, Packs, Record
-from lowkey.data.pictures import Picture, Pixels, UnreadableImageError
+from lowkey.data.packs import Keys, Packs, Record, Records
+from lowkey.data.pictures import Picture, Pixels, UnreadableImageError, opened
 from lowkey.data.view import View
 from lowkey.errors import UsageError
 
 _VERSION = 2  # raise it whenever decoding gives other pixels
+_LARGE_FILE = 2**24
 
 
 def content_keys(listing: Listing, lease: Lease) -> Keys | None:
@@ -36,7 +39,7 @@ def content_keys(listing: Listing, lease: Lease) -> Keys | None:
     stamps = listing.stamps()
     rows, known = np.arange(len(stamps)), Packs("stamps", None, stamps, lease)
 
-    def hashed(new: Rows) -> Iterator[Record | None]:
+    def hashed(new: Rows) -> Records:
         with progress_bar("Reading", len(new)) as advance:
             for key in decoding.map_pictures(_content_key, listing.read(new)):
                 yield None if key is None else (b"", (key, 0, 0))
@@ -112,7 +115,7 @@ class CachedImages:
     def _key(self, row: int) -> int:
         return row if self._keys is None else int(self._keys[row])
 
-    def _records(self, rows: Rows) -> Iterator[Record | None]:
+    def _records(self, rows: Rows) -> Records:
         with progress_bar("Decoding", len(rows)) as advance:
             for row, result in zip(rows.tolist(), self._decode(rows), strict=True):
                 if isinstance(result, str):
@@ -148,8 +151,13 @@ def _content_key(picture: Picture | UnreadableImageError) -> int | None:
         return digest(picture)
     if isinstance(picture, np.ndarray):
         return digest(ascii((picture.shape, picture.dtype.str)).encode() + picture.tobytes())
+    if not isinstance(picture, str | os.PathLike):
+        return None
     with suppress(OSError, ValueError):
-        if isinstance(picture, Path) and picture.is_file():  # opening a pipe would wait for ever
-            with picture.open("rb", buffering=0) as file:
-                return int.from_bytes(hashlib.file_digest(file, "sha1").digest()[:8])
+        status = Path(picture).stat()
+        if status.st_size > _LARGE_FILE or not stat.S_ISREG(status.st_mode):
+            with opened(picture):  # this refuses a misnamed film or a pipe without reading it
+                pass
+        with Path(picture).open("rb", buffering=0) as file:
+            return int.from_bytes(hashlib.file_digest(file, "sha1").digest()[:8])
     return None

@@ -10,8 +10,8 @@ import struct
 import uuid
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -26,6 +26,7 @@ from lowkey.files import cache_folder
 
 Keys: TypeAlias = NDArray[np.uint64]
 Record: TypeAlias = tuple[bytes, tuple[int, int, int]]  # the content, and three facts about it
+Records: TypeAlias = Generator[Record | None, None, None]
 
 PACK_RECORDS = 4096  # the most that a killed job loses
 _INDEX = np.dtype([("key", "<u8"), ("size", "<i8"), ("crc", "<u4"), ("facts", "<u8", 3)])
@@ -65,20 +66,21 @@ class Packs:
         rows = rows[~self.has(rows)]
         return np.sort(rows[np.unique(self._slots[rows], return_index=True)[1]])
 
-    def fill(self, rows: Rows, make: Callable[[Rows], Iterable[Record | None]]) -> None:
+    def fill(self, rows: Rows, make: Callable[[Rows], Records]) -> None:
         """Store what `make` gives for the missing rows. Another job with the same keys waits."""
         if self.has(rows).all():
             return
         with _taking_turns(f"{self._folder.name}-{digest(self._keys) % _LOCKS}"):
             self._find()
-            if len(rows := self.missing(rows)):
-                made = zip(self._keys[self._slots[rows]].tolist(), make(rows), strict=True)
-                records = ((key, record) for key, record in made if record)
+            if not len(rows := self.missing(rows)):
+                return
+            with closing(make(rows)) as made:  # a full disk ends its threads and its progress bar
+                pairs = zip(self._keys[self._slots[rows]].tolist(), made, strict=True)
+                records = ((key, record) for key, record in pairs if record)
                 for first in records:
-                    self._write(
-                        itertools.chain([first], itertools.islice(records, PACK_RECORDS - 1))
-                    )
-                self._find()
+                    rest = itertools.islice(records, PACK_RECORDS - 1)
+                    self._write(itertools.chain([first], rest))
+            self._find()
 
     def read(self, rows: Rows, out: NDArray[np.uint8]) -> NDArray[np.bool_]:
         """Start each line of `out` with a row's record, and say which are there and intact.
