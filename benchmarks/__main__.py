@@ -6,6 +6,7 @@ from pathlib import Path
 
 NAMES = [
     "training",
+    "gpu",
     "method_costs",
     "networks",
     "drop_in",

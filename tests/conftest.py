@@ -1,8 +1,14 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import settings
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lowkey.accelerate import graphs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,6 +24,57 @@ def private_cache(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+class Recording(TorchDispatchMode):
+    """A stand-in for a CUDA graph. It repeats operators on the very tensors that it saw, with
+    Python's numbers frozen, and refuses to read a value on the host. It knows no streams or pools.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("called a synchronizing operation")
+        result = operator(*args, **(kwargs or {}))
+        only_describes = operator.is_view or torch.Tag.inplace_view in operator.tags
+        if operator.namespace == "aten" and not only_describes:
+            call = tree_map_only(torch.Tensor, lambda t: t.data, (args, kwargs or {}, result))
+            self.calls.append((operator, *call))
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        for operator, args, kwargs, recorded in self.calls:
+            results = tree_leaves(operator(*args, **kwargs))
+            for old, new in zip(tree_leaves(recorded), results, strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+class RecordedGraphs:
+    side_stream = refusing_to_wait = make_room = staticmethod(nullcontext)
+
+    def capture(self, work):
+        with Recording() as recording:
+            result = work()
+        return recording.replay, result
+
+
+@pytest.fixture
+def recorded_graphs(monkeypatch):
+    """Steps on the CPU are captured by default, as they are on CUDA."""
+    monkeypatch.setattr(graphs, "graphs_for", lambda device: RecordedGraphs)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def graph_device(request):
+    """A device with graphs: the CPU with their stand-in, or a GPU."""
+    if request.param == "cpu":
+        request.getfixturevalue("recorded_graphs")
+    return request.param
 
 
 @pytest.fixture(scope="session")

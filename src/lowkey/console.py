@@ -56,7 +56,7 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 @contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress_bar(title: str, total: int, shown: bool = True) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances a bar, which only a terminal shows."""
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
@@ -66,7 +66,7 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
         console=stderr,
         transient=True,
         refresh_per_second=2,
-        disable=stderr.quiet or not stderr.is_terminal,
+        disable=stderr.quiet or not (shown and stderr.is_terminal),
     ) as bar:
         task = bar.add_task(printable(title), total=total)
         yield lambda count: bar.advance(task, count)

@@ -31,10 +31,14 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
 
 
 def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """For "auto", bfloat16 on a CPU that has instructions for it, and float32 elsewhere."""
-    if precision == "auto" and device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
-        return torch.bfloat16
-    return torch.bfloat16 if precision == "bfloat16" else torch.float32
+    """For "auto", bfloat16 where the device has instructions for it, and float32 elsewhere."""
+    if precision != "auto":
+        has_bfloat16 = precision == "bfloat16"
+    elif device.type == "cuda":
+        has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)  # Ampere and later
+    else:
+        has_bfloat16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
 def inference_batch_size(pixels: int, device: torch.device) -> int:

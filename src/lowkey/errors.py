@@ -18,6 +18,10 @@ class InapplicableError(UsageError):
     """A valid setting that cannot act on the chosen model."""
 
 
+class OutOfMemoryError(UsageError):
+    """A run that does not fit in the memory that is free."""
+
+
 class MissingExtraError(ModuleNotFoundError, UsageError):
     """An optional dependency that is not installed."""
 

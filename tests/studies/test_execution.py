@@ -9,9 +9,11 @@ from lowkey.errors import InapplicableError
 from lowkey.runs.folder import Run, locked
 from lowkey.studies import workers
 from lowkey.studies.cluster import attempt, divide
-from lowkey.studies.processes import local_slots
+from lowkey.studies.plan import Job
+from lowkey.studies.processes import LANES, local_slots
 from lowkey.studies.workers import Slot
 from lowkey.training import workbench
+from lowkey.training.config import Config, ModelConfig
 
 TWO_ARMS = ["--arm", "plain: output-decay=off", "--arm", "decay: output-decay=1"]
 
@@ -35,10 +37,10 @@ def trained(monkeypatch):
 
     log, train_run = Log(), workers.train_run
 
-    def spy(config, folder, bench):
+    def spy(config, folder, bench, **lane):
         log.append(config)
         log.trouble(config)
-        return train_run(config, folder, bench)
+        return train_run(config, folder, bench, **lane)
 
     monkeypatch.setattr(workers, "train_run", spy)
     return log
@@ -167,15 +169,24 @@ def test_a_tuned_arm_needs_validation(compare):
 
 
 def test_local_slots(monkeypatch):
+    small, timms = (
+        [Job("", Config(model=ModelConfig(n)), None)] * 9 for n in ("resnet8", "timm/x")
+    )
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
-    assert local_slots("cpu", 0) == [Slot("cpu", 8, False)]
-    assert local_slots("cpu", 3) == [Slot("cpu", 2, True)] * 3
+    assert local_slots("cpu", 0, small) == [Slot("cpu", 8, False)]
+    assert local_slots("cpu", 3, small) == [Slot("cpu", 2, True)] * 3
 
     monkeypatch.setattr("lowkey.studies.processes.pick_device", torch.device)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert local_slots("cuda", 0) == [Slot("cuda:0", 4, False), Slot("cuda:1", 4, False)]
-    assert local_slots("cuda:1", 0) == [Slot("cuda:1", 8, False)]
-    assert [slot.shared for slot in local_slots("cuda", 4)] == [True] * 4
+    assert local_slots("cuda", 0, timms) == [Slot("cuda:0", 4, False), Slot("cuda:1", 4, False)]
+    assert [slot.shared for slot in local_slots("cuda", 4, timms)] == [True] * 4
+    assert local_slots("cuda:1", 0, small) == [Slot("cuda:1", 8, True, LANES)]
+    assert local_slots("cuda:1", 1, small) == [Slot("cuda:1", 8, False)]
+    assert local_slots("cuda", 0, small[:3]) == [
+        Slot("cuda:0", 4, True, 2),
+        Slot("cuda:1", 4, False),
+    ]
+    assert local_slots("cuda", 0, small[:1]) == [Slot("cuda:0", 8, False)]
 
 
 def test_cluster_slots_fit_the_smallest_machine():

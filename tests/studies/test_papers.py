@@ -13,6 +13,7 @@ from lowkey.studies.datasets import locate
 from lowkey.studies.papers import plan_reproduction, select_rows
 from lowkey.studies.reduction import Reduction
 from lowkey.training.config import Config
+from lowkey.training.estimate import Costs
 from lowkey.training.learner import Learner
 from lowkey.training.settings import apply_settings
 from lowkey.training.world import ALONE
@@ -124,10 +125,11 @@ def test_data_paths():
 def test_a_dry_run_opens_no_data_and_writes_nothing(lowkey, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(workers, "open_source", None)
-    monkeypatch.setattr(estimates, "estimate_seconds", lambda c, *shape: c.train.epochs * shape[-1])
+    monkeypatch.setattr(estimates, "measure_costs", lambda *_: Costs(5, 1, 0.01))
     output = lowkey("reproduce", "table4", "--dry-run", "--reduce", "epochs=9,per-class=1").stdout
     assert "Reduced scale" in output
-    assert "64 runs: about 8.8 hours" in output  # 32 runs of 9 × 10 seconds, and 32 of 9 × 100
+    # Each of 9 epochs scores 10,000 test images, and trains on 10 in half the runs and 100 in half.
+    assert f"64 runs: about {64 * (5 + 9 * (55 + 100)) / 3600:.1f} hours" in output
     assert not list(tmp_path.iterdir())
 
 

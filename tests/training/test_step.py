@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lowkey.accelerate.fusion import FusedBlock, fuse_blocks
 from lowkey.data.augment import Mixed
 from lowkey.depth import Residual
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
 from lowkey.training.config import Config, OptimizerConfig
-from lowkey.training.fusion import FusedBlock, fuse_blocks
 from lowkey.training.learner import Learner
 from lowkey.training.loop import steps_per_epoch
 from lowkey.training.optimizers import orthogonalize, rate_factor
@@ -44,11 +44,15 @@ def test_fused_blocks_give_the_plain_gradients_and_statistics(name):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("form", ["eager", "captured"])
 @pytest.mark.parametrize("depth", ["off", "fixed"])
 @pytest.mark.parametrize("name", ["resnet14", "resnet20-bottleneck"])
-def test_the_tuned_step_learns_what_a_plain_loop_learns(name, depth, device):
+def test_the_tuned_step_learns_what_a_plain_loop_learns(name, depth, device, form, request):
+    if device == "cpu" and form == "captured":
+        request.getfixturevalue("recorded_graphs")
     plain = network(name).double()
     settings = {"depth": depth, "output_decay": 0.5, "optimizer.schedule": "step"}
+    settings["train.step"] = form
     learner = learner_of(copy.deepcopy(plain), 4, device, **settings)
     optimizer = torch.optim.SGD(plain.parameters(), 0.1, 0.9, 0, 5e-4, nesterov=True)
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 3])
@@ -71,6 +75,7 @@ def test_the_tuned_step_learns_what_a_plain_loop_learns(name, depth, device):
         (F.cross_entropy(logits, labels) + 0.25 * (logits - 1e-3).square().mean()).backward()
         optimizer.step()
         schedule.step()
+    assert learner.fastest.form == form
     assert (deaths > 0) == (depth != "off")
     torch.testing.assert_close(learner.plain_weights(), plain.state_dict(), atol=1e-4, rtol=1e-4)
 

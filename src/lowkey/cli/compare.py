@@ -14,7 +14,7 @@ Out = Annotated[
 ]
 Jobs = Annotated[
     int | None,
-    typer.Option(min=1, max=256, help="Runs at a time; by default one a GPU, or one on the CPU."),
+    typer.Option(min=1, max=256, help="Runs at a time; by default enough to fill each GPU."),
 ]
 Ray = Annotated[
     str, typer.Option(metavar="ADDRESS", help="Train on this Ray cluster, which must share --out.")

@@ -102,11 +102,19 @@ class OutputDecay(nn.Module):
                     "It covers the whole training, not one epoch."
                 )
             self.history.progress = float(progress)
+            self.history.set(factor=SCHEDULES[self.schedule](progress))
 
     def end_epoch(self) -> None:
         """Make the mean logit seen in training since the last call the "epoch-mean" level."""
         if self.history is not None:
             self.history.end_epoch()
+
+    def make_capturable(self, device: torch.device) -> dict[str, Tensor]:
+        """Keep all that changes in training in tensors on `device`, as a CUDA graph needs.
+
+        Returns them by name. Call `step` and `end_epoch` outside the graph.
+        """
+        return {} if self.history is None else self.history.keep_on(device)
 
     def forward(self, logits: Tensor, target: Any, *args: Any, **kwargs: Any) -> Tensor:
         dim = self.dim
@@ -140,7 +148,9 @@ class OutputDecay(nn.Module):
             self.history.add(mean, logits.numel() if mask is None else mask.sum())
         return self.history.level
 
-    def _schedule_factor(self) -> float:
+    def _schedule_factor(self) -> float | Tensor:
+        if self.history is not None and self.history.tensors and self.schedule != "constant":
+            return self.history.factor
         progress = 0.0 if self.history is None else self.history.progress
         if progress < 0 and self.schedule != "constant" and self.training:
             raise RuntimeError(
@@ -176,28 +186,39 @@ class _History(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.progress = -1.0  # not stepped yet
-        self.level = DEFAULT_LEVEL
+        self.factor: float | Tensor = 0.0  # the schedule's, at that progress
+        self.level: float | Tensor = DEFAULT_LEVEL
         self.total: float | Tensor = 0.0
         self.count: int | Tensor = 0
+        self.tensors: dict[str, Tensor] = {}
+
+    def keep_on(self, device: torch.device) -> dict[str, Tensor]:
+        names = "factor", "level", "total", "count"
+        self.tensors = {name: torch.as_tensor(vars(self)[name], device=device) for name in names}
+        vars(self).update(self.tensors)
+        return self.tensors
+
+    def set(self, **values: float | Tensor) -> None:
+        for name, value in values.items():
+            self.tensors[name].fill_(value) if self.tensors else setattr(self, name, value)
 
     def add(self, mean: Tensor, count: int | Tensor) -> None:
         # A batch that overflowed is skipped by the gradient scaler, and must not spoil the level.
         count = count * mean.isfinite()
-        self.total = self.total + mean.nan_to_num() * count
-        self.count = self.count + count
+        self.set(total=self.total + mean.nan_to_num() * count, count=self.count + count)
 
     def end_epoch(self) -> None:
         if self.count:
-            self.level = float(self.total) / int(self.count)
-        self.total, self.count = 0.0, 0
+            self.set(level=float(self.total) / int(self.count))
+        self.set(total=0.0, count=0)
 
     def get_extra_state(self) -> Tensor:
-        values = [self.progress, self.level, float(self.total), int(self.count)]
+        values = [self.progress, float(self.level), float(self.total), int(self.count)]
         return torch.tensor(values, dtype=torch.float64)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.progress, self.level, self.total, count = state.tolist()
-        self.count = int(count)
+        self.progress, level, total, count = state.tolist()
+        self.set(level=level, total=total, count=int(count))
 
 
 def _counted(logits: Tensor, target: Any, dim: int | None, ignored: int | None) -> Tensor | None:

@@ -44,7 +44,7 @@ def fold_norms(model: nn.Module) -> nn.Module:
                 conv, norm = layers[index], layers[index + 1]
                 if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
                     layers[index], layers[index + 1] = fuse_conv_bn_eval(conv, norm), nn.Identity()
-    if next(model.parameters()).device.type == "cpu":
+    if next(model.parameters()).device.type in ("cpu", "cuda"):
         model.to(memory_format=torch.channels_last)
     return model
 

@@ -16,6 +16,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from lowkey.accelerate.memory import halving, images_that_fit
 from lowkey.data.augment import normalize
 from lowkey.data.decoding import Picture, UnreadableImageError, decode_batches
 from lowkey.data.images import ImageSet
@@ -67,7 +68,7 @@ class Classifier:
         """
         items: list[Any] = [inputs] if self._is_one_picture(inputs) else list(inputs)  # type: ignore[arg-type]
         rows = []
-        with keeping_freed_memory() if len(items) > self._batch_size else nullcontext():
+        with keeping_freed_memory() if len(items) > self.batch_size else nullcontext():
             for index, result in enumerate(self.predict_each(items)):
                 if isinstance(result, str):
                     item = items[index]
@@ -85,7 +86,7 @@ class Classifier:
             rows = iter(self.calibrated(self._forward(model, batch).cpu()).softmax(1))
             return [next(rows) if error is None else error for error in errors]
 
-        batches = decode_batches(inputs, self.view, self._batch_size)
+        batches = decode_batches(inputs, self.view, self.batch_size)
         for results in self._map(answers, batches, operator.length_hint(inputs)):
             yield from results
 
@@ -120,14 +121,16 @@ class Classifier:
         """As every file holds it."""
         return {"temperature": self.temperature, "curve": self.curve and asdict(self.curve)}
 
-    def logits(self, images: ImageSet, model: nn.Module | None = None) -> Tensor:
-        """Logits on the CPU, before the temperature. `model` stands in while it is in training."""
-        batches = images.batches(self._batch_size)
-        if model is None:
-            parts = list(self._map(partial(self._forward, self._folded), batches, len(images)))
-        else:
-            parts = [self._forward(model, batch) for batch in batches]
-        return torch.cat(parts).cpu() if parts else torch.empty(0, len(self.classes))
+    def logits(self, images: ImageSet) -> Tensor:
+        """Logits on the CPU, before the temperature."""
+        batches = images.batches(self.batch_size)
+        parts = self._map(partial(self._forward, self._folded), batches, len(images))
+        return self._joined(parts).cpu()
+
+    def logits_in_training(self, images: ImageSet) -> Tensor:
+        """Those of the model as it is now, left on the device so that nothing waits for them."""
+        batches = images.batches(self.batch_size)
+        return self._joined(self._forward(self.model, batch) for batch in batches)
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """The model's input for uint8 `pixels`, (B, C, H, W)."""
@@ -158,10 +161,18 @@ class Classifier:
     def _folded(self) -> nn.Module:
         return fold_norms(copy.deepcopy(self.model).eval())
 
-    @property
-    def _batch_size(self) -> int:
+    @cached_property
+    def batch_size(self) -> int:
+        """Images scored at a time."""
         pixels = self.view.height * self.view.width
-        return inference_batch_size(4 * pixels if self._suits_one_core else pixels, self.device)
+        size = inference_batch_size(4 * pixels if self._suits_one_core else pixels, self.device)
+        if self.device.type == "cpu":
+            return size
+        image = torch.zeros(1, self.view.channels, *self.spec.image_size, device=self.device)
+        return min(size, images_that_fit(self.model, image))
+
+    def _joined(self, parts: Iterable[Tensor]) -> Tensor:
+        return torch.cat([torch.empty(0, len(self.classes), device=self.device), *parts])
 
     @cached_property
     def _suits_one_core(self) -> bool:
@@ -172,15 +183,14 @@ class Classifier:
     def _map(self, work: Callable[[T], R], batches: Iterable[T], images: int) -> Iterator[R]:
         if not self._suits_one_core:
             return map(work, batches)
-        return map_batches(work, batches, images // self._batch_size)
+        return map_batches(work, batches, images // self.batch_size)
 
     @torch.no_grad()
     def _forward(self, model: nn.Module, pixels: Tensor) -> Tensor:
         if not len(pixels):
-            return torch.empty(0, len(self.classes))
+            return self._joined([])
         with torch.autocast(self.device.type, enabled=False), fast_linear_layers(self.device):
-            logits: Tensor = model(self.normalize(pixels))
-        return logits
+            return halving(lambda part: model(self.normalize(part)), pixels)
 
 
 def load(path: Path | str, device: str | torch.device = "auto") -> Classifier:

@@ -9,12 +9,11 @@ from pathlib import Path
 from lowkey import console
 from lowkey.errors import UsageError, require_extra
 from lowkey.studies.plan import Job
-from lowkey.studies.processes import Outcomes
-from lowkey.studies.workers import Failure, Slot, Worker
+from lowkey.studies.workers import Failure, Outcomes, Slot, Worker
 
 SAVING_SECONDS = 30
 
-_worker = Worker()  # Ray reuses its processes, so each loads the data once
+_worker = Worker()  # without GPUs Ray reuses its processes, so each loads the data once
 
 
 def train_on_cluster(
@@ -36,7 +35,9 @@ def train_on_cluster(
     try:
         token.touch()
         slot, demand = divide([n["Resources"] for n in ray.nodes() if n["Alive"]], device, at_once)
-        task = ray.remote(max_calls=0, max_retries=0, **demand)(attempt)
+        # A process keeps the first GPU that it used, whichever Ray gives its next run.
+        calls = 1 if demand["num_gpus"] else 0
+        task = ray.remote(max_calls=calls, max_retries=0, **demand)(attempt)
         pending = {
             task.remote(job._replace(folder=job.folder.resolve()), slot, token): job for job in jobs
         }

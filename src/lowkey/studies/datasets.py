@@ -15,6 +15,7 @@ class PaperData(NamedTuple):
     name: str
     classes: int
     images: int  # in the training split
+    test_images: int
     side: int
     channels: int
     settings: str = ""

@@ -8,37 +8,38 @@ import torch
 
 from lowkey import console
 from lowkey.devices import pick_device, synchronize
+from lowkey.models.network import ModelSpec
 from lowkey.studies.datasets import PaperData
 from lowkey.studies.plan import Study, identify
 from lowkey.training.config import Config
-from lowkey.training.estimate import estimate_seconds
+from lowkey.training.estimate import Costs, measure_costs
 
 
 def show_dry_run(study: Study, shapes: Mapping[str, PaperData]) -> None:
     """`shapes` has each row's data set. Every distinct network is timed for a few steps."""
     schedule = study.schedule(Path())
-    rates: dict[object, float] = {}  # seconds an image
+    measured: dict[object, Costs] = {}
     costs: dict[str, float] = {}
     rows = []
     with console.progress_bar("Timing", len(study.arms)) as advance:
         for arm in study.arms:
             key, shape = identify(arm.candidates[0]), shapes[arm.group]
             config = schedule[key, study.seeds[0]].config
-            images = _training_images(config, shape)
-            seen = images * config.train.epochs
+            images, held_out = _split(config, shape)
             kind = (config.model, config.depth, config.train.batch_size, shape)
-            if kind not in rates:
-                size = (shape.side, shape.side)
-                rates[kind] = estimate_seconds(config, shape.classes, shape.channels, size, images)
-                rates[kind] /= seen
-            costs[key] = rates[kind] * seen
+            if kind not in measured:
+                name, units, size = config.model.name, config.model.feature_units, (shape.side,) * 2
+                spec = ModelSpec(name, shape.classes, shape.channels, size, units)
+                measured[kind] = measure_costs(config, spec, images)
+            scored = held_out + shape.test_images * config.train.track_test
+            costs[key] = measured[kind].of_run(config.train.epochs, images, scored)
             counts = (f"{count:,}" for count in (config.train.epochs, images, len(study.seeds)))
             rows.append([arm.label, config.model.name, *counts, _duration(costs[key])])
             advance(1)
     console.say("\n".join(filter(None, [study.title, study.reduced, *study.notes[1:]])) + "\n")
     console.say_table(["Arm", "Model", "Epochs", "Images", "Seeds", "A run takes"], rows)
     total = _duration(sum(costs.values()) * len(study.seeds))
-    console.say(f"\n{len(schedule)} runs: about {total} of training here, one run at a time.")
+    console.say(f"\n{len(schedule)} runs: about {total} here, one run at a time.")
 
 
 def show_figure1_dry_run(models: Sequence[str], per_class: int, device: str) -> None:
@@ -66,10 +67,12 @@ def show_figure1_dry_run(models: Sequence[str], per_class: int, device: str) -> 
     console.say(f"\n{images:,} images{reduced}: about {_duration(sum(costs.values()))} here.")
 
 
-def _training_images(config: Config, shape: PaperData) -> int:
-    held_out = config.data.validation
-    rest = shape.images - round(held_out if held_out >= 1 else held_out * shape.images)
-    return min(rest, config.data.per_class * shape.classes or rest)
+def _split(config: Config, shape: PaperData) -> tuple[int, int]:
+    """The images trained on, and those held out for validation."""
+    asked = config.data.validation
+    held_out = round(asked if asked >= 1 else asked * shape.images)
+    rest = shape.images - held_out
+    return min(rest, config.data.per_class * shape.classes or rest), held_out
 
 
 def _duration(seconds: float) -> str:

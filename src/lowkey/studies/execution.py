@@ -11,9 +11,9 @@ from lowkey.runs.folder import STUDY, Run, locked, new_folder
 from lowkey.studies.cluster import train_on_cluster
 from lowkey.studies.outputs import save_results, show_results
 from lowkey.studies.plan import Job, Study, load_study
-from lowkey.studies.processes import Outcomes, local_slots, train_here, train_in_processes
+from lowkey.studies.processes import local_slots, train_here, train_in_processes
 from lowkey.studies.results import collect
-from lowkey.studies.workers import Worker
+from lowkey.studies.workers import Outcomes, Worker
 from lowkey.training.config import Config
 from lowkey.training.run import stored_config
 from lowkey.training.settings import apply_settings
@@ -96,7 +96,7 @@ def _spread(jobs: Sequence[Job], study: Study, folder: Path, ray: str, worker: W
     device = jobs[0].config.train.device
     if ray:
         yield from train_on_cluster(jobs, folder, ray, device, study.jobs or 1)
-    elif len(slots := local_slots(device, study.jobs)) > 1:
+    elif len(slots := local_slots(device, study.jobs, jobs)) > 1:
         worker.benches.clear()  # the processes map the same cache; this one needs it no more
         yield from train_in_processes(jobs, slots)
     else:

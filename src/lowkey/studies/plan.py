@@ -48,7 +48,7 @@ class Study:
     notes: list[str] = field(default_factory=list)
     paper_unit: str = ""  # "error" or "accuracy", in a reproduction
     departures: list[str] = field(default_factory=list)  # from the paper
-    jobs: int = 0  # runs at a time; 0 for one a GPU
+    jobs: int = 0  # runs at a time; 0 for as many as fill the GPUs
 
     @property
     def reduced(self) -> str | None:

@@ -5,8 +5,8 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Generator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
@@ -15,65 +15,80 @@ import torch
 from lowkey import console
 from lowkey.devices import pick_device
 from lowkey.studies.plan import Job
-from lowkey.studies.workers import Failure, Slot, Worker
+from lowkey.studies.turns import MOST_LANES, can_take_turns, train_in_turns
+from lowkey.studies.workers import Failure, Outcomes, Slot, Worker
 
-Outcomes = Generator[tuple[Job, Failure | None], None, None]
+LANES = 4  # on an H200, more runs than these at a time gain nothing
 
 
-def local_slots(device: str, jobs: int) -> list[Slot]:
-    """`jobs` slots, or one a GPU for 0. The cores are divided among them."""
+def local_slots(device: str, at_once: int, jobs: Sequence[Job]) -> list[Slot]:
+    """A slot for each process, for `at_once` runs at a time, or for 0 as many as fill the GPUs."""
     devices = [str(pick_device(device))]
     if devices[0].startswith("cuda") and ":" not in device:
         devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    count = jobs or len(devices)
-    threads = max(1, torch.get_num_threads() // count)
-    return [Slot(devices[i % len(devices)], threads, count > len(devices)) for i in range(count)]
+    if devices[0].startswith("cuda") and all(map(can_take_turns, jobs)):
+        count = min(at_once or LANES * len(devices), len(jobs))
+        lanes = [len(range(first, count, len(devices))) for first in range(len(devices))][:count]
+        places = [
+            (name, n > 1, min(n, MOST_LANES)) for name, n in zip(devices, lanes, strict=False)
+        ]
+    else:
+        count = at_once or len(devices)
+        places = [(devices[i % len(devices)], count > len(devices), 1) for i in range(count)]
+    threads = max(1, torch.get_num_threads() // len(places))
+    return [Slot(name, threads, shared, lanes) for name, shared, lanes in places]
 
 
-def train_here(jobs: Sequence[Job], slot: Slot, worker: Worker) -> Outcomes:
+def train_here(jobs: Iterable[Job], slot: Slot, worker: Worker) -> Outcomes:
+    if slot.lanes > 1:
+        yield from train_in_turns(iter(jobs), slot, worker)
+        return
     for job in jobs:
         console.note(f"Training {job.label}")
         yield job, worker.attempt(job, slot)
 
 
 def train_in_processes(jobs: Sequence[Job], slots: Sequence[Slot]) -> Outcomes:
-    """A process a slot. One that dies, as when memory runs out, costs one run and is replaced."""
+    """A process a slot. One that dies, as when memory runs out, costs its runs and is replaced."""
     context = multiprocessing.get_context("spawn")
     watched, go_on = context.Pipe(duplex=False)  # closing `go_on` stops every process
     waiting = deque(jobs)
     processes = {}
-    busy: dict[Connection, tuple[Job, Slot]] = {}
+    busy: dict[Connection, tuple[list[Job], Slot]] = {}
 
-    def assign(slot: Slot, pipe: Connection | None = None) -> None:
-        if not waiting:
-            return
-        if pipe is None:
+    def start(slot: Slot) -> None:
+        if waiting:
             pipe, far_end = context.Pipe()
-            processes[pipe] = context.Process(target=_serve, args=(far_end, watched, slot))
+            busy[pipe] = ([first := waiting.popleft()], slot)
+            processes[pipe] = context.Process(target=_serve, args=(far_end, watched, slot, first))
             _start_deaf(processes[pipe])
             far_end.close()
-        busy[pipe] = (waiting.popleft(), slot)
-        with suppress(OSError):  # a dead process shows when its answer is awaited
-            pipe.send(busy[pipe][0])
 
     try:
         for slot in slots:
-            assign(slot)
+            start(slot)
         while busy:
             pipe = next(iter(busy.keys() & wait(list(busy))))
-            job, slot = busy.pop(pipe)
+            its_jobs, slot = busy[pipe]
             try:
-                failure = pipe.recv()
+                message = pipe.recv()
             except (EOFError, OSError):
                 processes[pipe].join()
                 status = processes[pipe].exitcode
-                failure = Failure(f"Its process died with status {status}. Out of memory?")
-                assign(slot)
+                del busy[pipe]
+                start(slot)
+                for job in its_jobs:
+                    yield job, Failure(f"Its process died with status {status}. Out of memory?")
+                continue
+            if isinstance(message, KeyboardInterrupt):
+                raise message
+            if message is None:  # the process has room for another run
+                its_jobs += (given := [waiting.popleft()] if waiting else [])
+                with suppress(OSError):  # a dead process shows when its answer is awaited
+                    pipe.send(given)
             else:
-                if isinstance(failure, KeyboardInterrupt):
-                    raise failure
-                assign(slot, pipe)
-            yield job, failure
+                its_jobs.remove(message[0])
+                yield message
     finally:
         for pipe in (go_on, watched, *processes):
             pipe.close()
@@ -90,15 +105,23 @@ def _start_deaf(process: BaseProcess) -> None:
         signal.signal(signal.SIGINT, handler)
 
 
-def _serve(pipe: Connection, watched: Connection, slot: Slot) -> None:
+def _serve(pipe: Connection, watched: Connection, slot: Slot, first: Job) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the study passes Ctrl-C on
     threading.Thread(target=_stop_with_parent, args=(watched,), daemon=True).start()
     console.stderr.quiet = True  # the progress of several runs would interleave
-    worker = Worker()
+
+    def assigned() -> Iterator[Job]:
+        given = [first]
+        while given:
+            yield from given
+            pipe.send(None)
+            given = pipe.recv()
+
     with suppress(EOFError, OSError):  # the study has closed the pipe
         try:
-            while True:
-                pipe.send(worker.attempt(pipe.recv(), slot))
+            with closing(train_here(assigned(), slot, Worker())) as outcomes:
+                for outcome in outcomes:
+                    pipe.send(outcome)
         except KeyboardInterrupt:
             pipe.send(KeyboardInterrupt())
 

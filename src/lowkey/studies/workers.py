@@ -4,14 +4,16 @@ import gc
 import json
 import platform
 import traceback
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from lowkey.accelerate.lanes import Lane
 from lowkey.data.sources import Source, open_source
-from lowkey.errors import InapplicableError, UsageError
+from lowkey.errors import InapplicableError, OutOfMemoryError, UsageError
 from lowkey.files import write_json, write_text
 from lowkey.studies.plan import Job
 from lowkey.training.config import Config, DataConfig
@@ -21,16 +23,21 @@ from lowkey.training.workbench import Workbench
 
 
 class Slot(NamedTuple):
-    """The share of a machine on which runs train, one after another."""
+    """The share of a machine that one process trains on."""
 
     device: str
     threads: int
     shared: bool  # other runs use the same processor meanwhile
+    lanes: int = 1  # the most runs that take turns in the process
 
 
 class Failure(NamedTuple):
     reason: str
     inapplicable: bool = False  # the arm cannot act, which only building its model showed
+    out_of_memory: bool = False
+
+
+Outcomes = Generator[tuple[Job, Failure | None], None, None]
 
 
 @dataclass
@@ -52,16 +59,17 @@ class Worker:
         source = open_source(data.source, path_column=columns[0], label_column=columns[1])
         return self.benches.setdefault((source.location, *columns), Workbench(source))
 
-    def attempt(self, job: Job, slot: Slot) -> Failure | None:
+    def attempt(self, job: Job, slot: Slot, lane: Lane | None = None) -> Failure | None:
         """Start or resume a run. Only an interruption is raised."""
         log = job.folder.with_suffix(".error.txt")
         try:
             torch.set_num_threads(slot.threads)
             _record_placement(job.folder, slot)
             config = apply_settings(job.config, {"train.device": slot.device})
-            train_run(config, job.folder, self.bench(config.data))
+            train_run(config, job.folder, self.bench(config.data), lane=lane)
         except (UsageError, OSError) as error:
-            return Failure(str(error), isinstance(error, InapplicableError))
+            inapplicable = isinstance(error, InapplicableError)
+            return Failure(str(error), inapplicable, isinstance(error, OutOfMemoryError))
         except Exception as error:
             write_text(log, traceback.format_exc())
             return Failure(f"{type(error).__name__}: {error} (the traceback is in {log.name})")

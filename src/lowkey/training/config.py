@@ -43,6 +43,8 @@ class TrainConfig:
     seed: Annotated[int, Range(0)] = 0
     device: str = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "float32"
+    # On CUDA, "captured" replays graphs, and "compiled" runs lowkey's own kernels in them.
+    step: Literal["auto", "eager", "captured", "compiled"] = "auto"
     select: Literal["last", "best"] = "last"  # "best" is by validation accuracy
     track_test: bool = False  # score the test split every epoch, for the record only
     checkpoint_seconds: Amount = 60

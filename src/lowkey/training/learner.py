@@ -1,26 +1,36 @@
 """One training step: the model with its loss, its optimizers and its stochastic depth."""
 
 import copy
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lowkey.accelerate import graphs
+from lowkey.accelerate.captured import FastestStep, first_form
+from lowkey.accelerate.fusion import fuse_blocks
+from lowkey.accelerate.pieces import Layers, Piece, cut
+from lowkey.accelerate.step import Step, Targets
 from lowkey.data.augment import Mixed
+from lowkey.data.augment_geometry import send
 from lowkey.decay import OutputDecay, confidence_penalty
 from lowkey.depth import NoBlocksError, StochasticDepth
+from lowkey.depth.attachment import gated_blocks
 from lowkey.devices import pick_dtype
 from lowkey.errors import InapplicableError, UsageError
+from lowkey.models.network import Network
 from lowkey.seeding import derive_seed
 from lowkey.training.config import Config, LossConfig
-from lowkey.training.fusion import fuse_blocks
-from lowkey.training.optimizers import build_optimizers, rate_factor
+from lowkey.training.optimizers import Optimizers, rate_factor
 from lowkey.training.world import World
 
 
 class Learner:
-    """Takes the steps of a run of `steps_per_epoch` steps an epoch. None waits for the device."""
+    """Takes the steps of a run of `steps_per_epoch` steps an epoch. None waits for the device.
+
+    A captured step needs a graph for each size of batch, and is cheaper if told the `batch_sizes`.
+    """
 
     def __init__(
         self,
@@ -29,46 +39,67 @@ class Learner:
         steps_per_epoch: int,
         device: torch.device,
         world: World,
+        batch_sizes: Collection[int] = (),
     ) -> None:
         self.config, self.device, self.world = config, device, world
         self.steps_per_epoch = steps_per_epoch
         self.total_steps = steps_per_epoch * config.train.epochs
         self.steps_taken = 0
         self.dtype = pick_dtype(config.train.precision, device)
+        capturable = graphs.graphs_for(device) is not None
         self.model = model.to(device)
-        if device.type == "cpu":
+        if device.type in ("cpu", "cuda"):
             model.to(memory_format=torch.channels_last)
-            if self.dtype == torch.float32 and config.depth.mode == "batch":
-                fuse_blocks(model)
+        if device.type == "cpu" and self.dtype == torch.float32 and config.depth.mode == "batch":
+            fuse_blocks(model)
         self.depth = _attach_depth(model, config)
         self.criterion = _criterion(config.loss)
-        self.optimizers = build_optimizers(model, config.optimizer, self.dtype)
-        self.wrapped = world.wrap(model)
+        self.optimizers = Optimizers(model, config.optimizer, self.dtype, capturable)
+
+        # A graph keeps a Python number for good, so all that follows a schedule is a tensor.
+        self._decay_state: dict[str, Tensor] = {}
+        if capturable and isinstance(self.criterion, OutputDecay):
+            self._decay_state = self.criterion.make_capturable(device)
+        self._gates = [gate for _, gate in gated_blocks(model).values()]
+        self._scales = None
+        if capturable and any(gate.scales_training for gate in self._gates):
+            self._scales = torch.ones(len(self._gates), 4, device=device)  # rows of 16 bytes
+
+        whole, parameters = [Piece(world.wrap(model))], list(model.parameters())
+        # DDP averages the gradients, and they should be summed.
+        eager = Step(whole, parameters, self.dtype, self._loss, self.optimizers.update, world.size)
+        images = self.total_steps * config.train.batch_size
+        form = first_form(config.train.step, model, images, device)
+        self.fastest = FastestStep(eager, form, self._cut, batch_sizes)
 
     def step(self, images: Tensor, labels: Tensor, mixed: Mixed | None) -> tuple[Tensor, Tensor]:
         """Train on this process's `images`. `labels` and the returned logits cover all processes.
 
         Each process computes the whole batch's loss, so that it is the loss of a lone process.
         """
+        targets = self._targets(labels, mixed)
+        self.fastest.prepare(self, images, targets)
         self._advance_schedules()
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            logits = self.wrapped(images)
-        logits = self.world.gather(logits.float(), len(labels))
-        loss = self.criterion(logits, self._targets(labels, mixed, logits.shape[1]))
-        if weight := self.config.loss.confidence_penalty:
-            loss = loss + confidence_penalty(logits, weight)
-        (loss * self.world.size).backward()  # DDP averages what should be summed
-        for optimizer in self.optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        result = self.fastest(images, targets, self.depth.alive if self.depth else ())
         self.steps_taken += 1
         if isinstance(self.criterion, OutputDecay) and not self.steps_taken % self.steps_per_epoch:
             self.criterion.end_epoch()
-        return logits.detach(), loss.detach()
+        return result
 
     @property
     def learning_rate(self) -> float:
-        return float(self.optimizers[0].param_groups[0]["lr"])
+        """At the latest step."""
+        optimizer = self.config.optimizer
+        factor = rate_factor(optimizer, self.steps_taken - 1, self.total_steps)
+        return optimizer.learning_rate * factor
+
+    def describe_step(self) -> dict[str, str | None]:
+        precision = str(self.dtype).removeprefix("torch.")
+        return {
+            "form": self.fastest.form,
+            "precision": precision,
+            "fallback": self.fastest.fallback,
+        }
 
     def plain_weights(self) -> dict[str, Tensor]:
         """A copy of the weights on the CPU, with any survival scaling folded in."""
@@ -82,26 +113,37 @@ class Learner:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.release_graphs()  # loading replaces tensors that they read
         self.steps_taken = state["steps_taken"]
         for part, saved in zip(self._parts, state["parts"], strict=True):
-            part.load_state_dict(saved)
-        # Another device lays filters out differently, which fused optimizers would not notice.
-        for optimizer in self.optimizers:
-            for weight, moments in optimizer.state.items():
-                for name, moment in moments.items():
-                    if isinstance(moment, Tensor) and moment.ndim == 4:
-                        moments[name] = torch.empty_like(weight).copy_(moment)
+            if isinstance(part, torch.optim.Optimizer):
+                self.optimizers.load_moments(part, saved)
+            else:
+                part.load_state_dict(saved)
+
+    def release_graphs(self) -> None:
+        self.fastest.programs.clear()
+
+    def state(self) -> list[Tensor]:
+        model = [*self.model.parameters(), *self.model.buffers()]
+        return [*model, *self.optimizers.moments(), *self._decay_state.values()]
+
+    def rehearse(self, value: float) -> None:
+        self.optimizers.set_rates(value)
+        if self._scales is not None:
+            self._scales.fill_(1 + value)
+        for name in self._decay_state.keys() & {"factor", "level"}:
+            self._decay_state[name].fill_(value)
+        self._seed_dropout()
 
     @property
     def _parts(self) -> list[Any]:
-        return [self.model, self.criterion, *self.optimizers, *([self.depth] if self.depth else [])]
+        depth = [self.depth] if self.depth else []
+        return [self.model, self.criterion, *self.optimizers.all, *depth]
 
     def _advance_schedules(self) -> None:
         step, config = self.steps_taken, self.config
-        factor = rate_factor(config.optimizer, step, self.total_steps)
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * factor
+        self.optimizers.set_rates(rate_factor(config.optimizer, step, self.total_steps))
         progress = step / max(1, self.total_steps - 1)
         if isinstance(self.criterion, OutputDecay):
             self.criterion.step(progress)
@@ -109,18 +151,48 @@ class Learner:
             if config.depth.progress == "epoch" and config.train.epochs > 1:
                 progress = step // self.steps_per_epoch / (config.train.epochs - 1)
             self.depth.step(progress)
-        # Dropout draws from torch's own generators.
-        seed = derive_seed(config.train.seed, "dropout", step, self.world.rank)
+        if self._scales is not None and self.fastest.programs:
+            scales = [1 / (1 - gate.rate) if gate.scales_training else 1.0 for gate in self._gates]
+            self._scales[:, 0] = send(torch.tensor(scales), self.device)
+        self._seed_dropout()
+
+    def _seed_dropout(self) -> None:
+        """Dropout draws from torch's own generators."""
+        seed = derive_seed(self.config.train.seed, "dropout", self.steps_taken, self.world.rank)
         torch.default_generator.manual_seed(seed)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
 
-    def _targets(self, labels: Tensor, mixed: Mixed | None, classes: int) -> Tensor:
+    def _targets(self, labels: Tensor, mixed: Mixed | None) -> Targets:
+        """The labels and, under Mixup, each image's second label and the weight of its first."""
         if mixed is None:
-            return labels
-        own = F.one_hot(labels[self.world.share(len(labels))], classes).float()
-        blended = own[mixed.partners].lerp(own, mixed.weights[:, None])
-        return self.world.gather(blended, len(labels))
+            return [labels]
+        partners = labels[self.world.share(len(labels))][mixed.partners]
+        return [labels, *(self.world.gather(own, len(labels)) for own in (partners, mixed.weights))]
+
+    def _loss(self, logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+        target, *mixing = targets
+        logits = self.world.gather(logits, len(target))
+        if mixing:
+            classes = torch.arange(logits.shape[1], device=logits.device)
+            own, partner = ((labels[:, None] == classes).float() for labels in targets[:2])
+            target = partner.lerp(own, targets[2][:, None])
+        loss = self.criterion(logits, target)
+        if weight := self.config.loss.confidence_penalty:
+            loss = loss + confidence_penalty(logits, weight)
+        return logits, loss
+
+    def _cut(self, layers: Layers) -> Sequence[Piece]:
+        if self.world.size > 1:
+            raise graphs.CaptureError("several processes share the run")
+        if self.depth and self.depth.mode == "sample":
+            raise graphs.CaptureError("depth.mode=sample changes the batch's size in every block")
+        if isinstance(self.model, Network):
+            gated = [block for block, _ in gated_blocks(self.model).values()]
+            return cut(self.model, gated, self._scales, layers)
+        if self.depth:
+            raise graphs.CaptureError("only lowkey's own networks can be cut at their blocks")
+        return [Piece(self.model)]
 
 
 def _criterion(config: LossConfig) -> nn.Module:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -9,12 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
+from lowkey.accelerate.lanes import Lane
 from lowkey.console import note, progress_bar
 from lowkey.data.augment import Augment
 from lowkey.data.images import ImageSet
 from lowkey.data.splits import Splits
-from lowkey.devices import synchronize
 from lowkey.diagnostics.metrics import score
 from lowkey.diagnostics.outputs import output_statistics
 from lowkey.errors import Interrupted, UsageError
@@ -32,7 +34,7 @@ CHECKPOINT_SHARE = 0.01  # of the time, at most, for checkpoints at the ends of 
 # Settings that may differ when a run goes on: they say where things are, not what is trained.
 _MOVABLE = (
     *("data.source", "data.path_column", "data.label_column", "model.weights"),
-    *("train.device", "train.precision", "train.checkpoint_seconds"),
+    *("train.device", "train.precision", "train.step", "train.checkpoint_seconds"),
 )
 
 
@@ -52,25 +54,35 @@ class Loop:
     """Trains `classifier.model`. Every random draw follows from the seed and the step's number."""
 
     def __init__(
-        self, classifier: Classifier, splits: Splits, config: Config, folder: Path, world: World
+        self,
+        classifier: Classifier,
+        splits: Splits,
+        config: Config,
+        folder: Path,
+        world: World,
+        lane: Lane,
     ) -> None:
         self.classifier, self.splits, self.config = classifier, splits, config
-        self.folder, self.world, self.device = folder, world, classifier.device
+        self.folder, self.world, self.lane, self.device = folder, world, lane, classifier.device
         steps = steps_per_epoch(len(splits.train), config.train.batch_size, world.size)
-        self.learner = Learner(classifier.model, config, steps, self.device, world)
+        sizes = {len(splits.train) // steps, math.ceil(len(splits.train) / steps)}
+        self.learner = Learner(classifier.model, config, steps, self.device, world, sizes)
         self.augment = Augment(
             classifier.mean, classifier.std, config.train.seed, **asdict(config.augment)
         )
         self.images = splits.train.to(self.device)
+        scored = {"val": splits.val, "test": splits.test if config.train.track_test else None}
+        self.scored = {name: images.to(self.device) for name, images in scored.items() if images}
         self.tally = Tally(splits.train.labels, self.device)
         self.history = History(flatten(config))
-        self.stop_signals: list[int] = []
+        self.has_stepped = False
         self.saved_at, self.saving_took = time.monotonic(), 0.0
 
     def run(self) -> History:
         self._restore()
         epochs = self.config.train.epochs
-        with stop_requests(self.stop_signals):
+        with stop_requests(self.lane.stop_signals), ExitStack() as stack:
+            stack.callback(self.learner.release_graphs)
             while (epoch := len(self.history.metrics)) < epochs:
                 self._train_epoch(epoch)
                 self._end_epoch(epoch)
@@ -82,15 +94,18 @@ class Loop:
         return self.history
 
     def _must_stop(self) -> bool:
-        return self.world.any(bool(self.stop_signals))
+        return self.world.any(bool(self.lane.stop_signals))
 
-    def _take_step(self, indices: Tensor, on_device: Tensor, epoch: int) -> None:
-        learner, world = self.learner, self.world
-        own = indices[world.share(len(indices))]
-        images, mixed = self.augment(
-            self.images, own, epoch=epoch, step=learner.steps_taken, shard=world.rank
+    def _take_step(self, images: ImageSet, indices: Tensor, on_device: Tensor, epoch: int) -> None:
+        """`indices` are this process's share of the batch, and `on_device` is the whole of it."""
+        learner, rank = self.learner, self.world.rank
+        batch, mixed = self.augment(
+            images, indices, epoch=epoch, step=learner.steps_taken, shard=rank
         )
-        self.tally.add(on_device, *learner.step(images, self.tally.labels[on_device], mixed))
+        with nullcontext() if self.has_stepped else self.lane.claiming_memory():
+            logits, loss = learner.step(batch, self.tally.labels[on_device], mixed)
+        self.has_stepped = True
+        self.tally.add(on_device, logits, loss)
         if learner.depth:
             self.history.expected_depth += 1 - fmean(learner.depth.death_rates)
             self.history.realized_depth += fmean(learner.depth.shares_run)
@@ -99,12 +114,14 @@ class Loop:
         started = time.perf_counter()
         steps, train = self.learner.steps_per_epoch, self.config.train
         order = torch.randperm(len(self.images), generator=stream(train.seed, "order", epoch))
-        batches = zip(*(o.tensor_split(steps) for o in (order, order.to(self.device))), strict=True)
         done = self.learner.steps_taken - epoch * steps
+        shares = [rows[self.world.share(len(rows))] for rows in order.tensor_split(steps)[done:]]
+        wholes = order.to(self.device).tensor_split(steps)[done:]
         self.learner.model.train()
-        with progress_bar(f"Epoch {epoch + 1}/{train.epochs}", steps) as advance:
+        title = f"Epoch {epoch + 1}/{train.epochs}"
+        with progress_bar(title, steps, shown=not self.lane.label) as advance:
             advance(done)
-            for indices, on_device in list(batches)[done:]:
+            for batch in zip(self.images.prefetched(shares), shares, wholes, strict=True):
                 stopping = self._must_stop()
                 if stopping or time.monotonic() - self.saved_at > train.checkpoint_seconds:
                     self._count_time(started)
@@ -112,12 +129,13 @@ class Loop:
                     started = time.perf_counter()
                 if stopping:
                     raise Interrupted(self.folder)
-                self._take_step(indices, on_device, epoch)
+                self._take_step(*batch, epoch)
+                self.lane.end_turn()
                 advance(1)
         self._count_time(started)
 
     def _count_time(self, started: float) -> None:
-        synchronize(self.device)
+        self.lane.wait(self.device)
         self.history.seconds += time.perf_counter() - started
 
     def _end_epoch(self, epoch: int) -> None:
@@ -130,13 +148,11 @@ class Loop:
             "learning_rate": learner.learning_rate,
             "seconds": history.seconds,
             "images": len(self.images),
+            "step": learner.describe_step(),
         }
-        if self.splits.val:
-            row["val"] = self._evaluate(self.splits.val)
-        elif epoch + 1 == config.epochs:  # finite weights can still overflow
-            self._evaluate(self.splits.train.subset(torch.arange(2)))
-        if self.splits.test and config.track_test:
-            row["test"] = self._evaluate(self.splits.test)
+        row |= {name: self._evaluate(images) for name, images in self.scored.items()}
+        if not self.scored and epoch + 1 == config.epochs:  # finite weights can still overflow
+            self._evaluate(self.images.subset(torch.arange(2)))
         row["train"] = self.tally.end_epoch()  # only now, since a stop may cut evaluation short
         if learner.depth:
             row["depth"] = {
@@ -156,19 +172,23 @@ class Loop:
             history.selected_epoch, history.selected_weights = epoch + 1, learner.plain_weights()
         if self.world.leads:
             write_metrics(self.folder, history.metrics)
-            note(_progress_line(row, config.epochs))
+            note(self.lane.label + _progress_line(row, config.epochs))
 
     def _evaluate(self, images: ImageSet) -> dict[str, float]:
         self.learner.model.eval()
         parts = []
-        for rows in torch.arange(len(images)).split(4 * self.config.train.batch_size):
+        # Between these parts, the run looks whether it should stop.
+        part = max(4 * self.config.train.batch_size, self.classifier.batch_size)
+        for rows in torch.arange(len(images)).split(part):
             if self._must_stop():
                 self._save()
                 raise Interrupted(self.folder)
             own = images.subset(rows[self.world.share(len(rows))])
-            logits = self.classifier.logits(own, self.learner.model)
+            logits = self.classifier.logits_in_training(own)
             parts.append(self.world.gather(logits, len(rows)))
-        logits = torch.cat(parts)
+            self.lane.end_turn()
+        self.lane.wait(self.device)
+        logits = torch.cat(parts).cpu()
         if not logits.isfinite().all():
             raise self._diverged()
         return score(logits, images.labels) | output_statistics(logits, images.labels)
@@ -176,7 +196,8 @@ class Loop:
     def _check_finite(self) -> None:
         tensors = [self.tally.sums, *self.learner.model.state_dict().values()]
         tensors += [loss for *_, loss in self.tally.pending]
-        if not math.isfinite(torch.stack([tensor.float().sum() for tensor in tensors]).sum()):
+        numbers = [tensor for tensor in tensors if tensor.is_floating_point()]
+        if not get_total_norm(numbers, norm_type=1).isfinite():
             raise self._diverged()
 
     def _diverged(self) -> UsageError:
@@ -217,7 +238,8 @@ class Loop:
                     )
             self.learner.load_state_dict(state["learner"])
             self.tally.load_state_dict(state["tally"])
-            note(f"Resuming at step {self.learner.steps_taken} of {self.learner.total_steps}.")
+            taken, total = self.learner.steps_taken, self.learner.total_steps
+            note(f"{self.lane.label}Resuming at step {taken} of {total}.")
 
 
 def steps_per_epoch(images: int, batch_size: int, processes: int = 1) -> int:

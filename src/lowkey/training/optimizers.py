@@ -21,31 +21,66 @@ def rate_factor(config: OptimizerConfig, step: int, steps: int) -> float:
     return min((step + 1) / peak, (steps - step) / (steps - peak + 1))
 
 
-def build_optimizers(
-    model: nn.Module, config: OptimizerConfig, dtype: torch.dtype
+class Optimizers:
+    """The optimizers that share a model's parameters. If `capturable`, their rates are tensors."""
+
+    def __init__(
+        self, model: nn.Module, config: OptimizerConfig, dtype: torch.dtype, capturable: bool
+    ) -> None:
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.all = _build(parameters, config, dtype)
+        self._peak_rates = [group["lr"] for group in self._groups()]
+        if capturable:
+            for group in self._groups():
+                group.update(lr=torch.zeros((), device=parameters[0].device), capturable=True)
+
+    def set_rates(self, share_of_peak: float) -> None:
+        for group, peak in zip(self._groups(), self._peak_rates, strict=True):
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(peak * share_of_peak)
+            else:
+                group["lr"] = peak * share_of_peak
+
+    def update(self) -> None:
+        for optimizer in self.all:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def moments(self) -> list[Tensor]:
+        states = [state for optimizer in self.all for state in optimizer.state.values()]
+        return [moment for state in states for moment in state.values()]
+
+    @staticmethod
+    def load_moments(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        """The saved options and layouts may be another device's, so this one's are kept."""
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
+        for weight, moments in optimizer.state.items():
+            for name, moment in moments.items():
+                if moment.ndim == 4:
+                    moments[name] = torch.empty_like(weight).copy_(moment)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        """Looked up each time, since loading an optimizer's state replaces its groups."""
+        return [group for optimizer in self.all for group in optimizer.param_groups]
+
+
+def _build(
+    parameters: list[nn.Parameter], config: OptimizerConfig, dtype: torch.dtype
 ) -> list[Optimizer]:
-    """Optimizers that share the model's parameters. Each group keeps its full rate as `peak_lr`."""
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     rate, momentum, decay = config.learning_rate, config.momentum, float(config.weight_decay)
-    fused = parameters[0].device.type == "cpu"  # elsewhere, torch's own choice
-    optimizers: list[Optimizer]
+    fused = parameters[0].device.type in ("cpu", "cuda")  # elsewhere, torch's own choice
     if config.name == "sgd":
-        optimizers = [
+        return [
             SGD(parameters, rate, momentum, 0, decay, nesterov=momentum > 0, fused=fused or None)
         ]
-    elif config.name == "adamw":
-        optimizers = [_adamw(parameters, rate, momentum, decay, fused)]
-    else:
-        filters = [parameter for parameter in parameters if parameter.ndim == 4]
-        others = [parameter for parameter in parameters if parameter.ndim != 4]
-        optimizers = [
-            Muon(filters, rate, momentum, decay, dtype),
-            _adamw(others, rate * MUON_OTHERS_RATE, 0.9, decay, fused),
-        ]
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            group["peak_lr"] = group["lr"]
-    return optimizers
+    if config.name == "adamw":
+        return [_adamw(parameters, rate, momentum, decay, fused)]
+    filters = [parameter for parameter in parameters if parameter.ndim == 4]
+    others = [parameter for parameter in parameters if parameter.ndim != 4]
+    return [
+        Muon(filters, rate, momentum, decay, dtype),
+        _adamw(others, rate * MUON_OTHERS_RATE, 0.9, decay, fused),
+    ]
 
 
 def _adamw(
@@ -80,6 +115,8 @@ class Muon(Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
+        rate = group["lr"]
+        kept = 1 - rate * group["weight_decay"]
         for weight in group["params"]:
             if weight.grad is None:
                 continue
@@ -89,8 +126,10 @@ class Muon(Optimizer):
             # In channels-last order, the filters are the rows of a matrix without a copy.
             ahead = weight.grad.add(velocity, alpha=group["momentum"]).permute(0, 2, 3, 1)
             update = orthogonalize(ahead.flatten(1).to(self.dtype)).reshape(ahead.shape)
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.add_(update.permute(0, 3, 1, 2), alpha=-group["lr"])
+            if isinstance(rate, Tensor):  # `alpha=` would read it on the host
+                weight.mul_(kept).addcmul_(update.permute(0, 3, 1, 2), rate, value=-1)
+            else:
+                weight.mul_(kept).add_(update.permute(0, 3, 1, 2), alpha=-rate)
 
 
 def orthogonalize(matrix: Tensor, steps: int = 3) -> Tensor:

@@ -52,6 +52,7 @@ def write_results(fit: Fit, config: Config, name: str, dataset: Dataset, splits:
         "output_decay": fit.beta,
         "weight_decay": fit.weight_decay,
         "depth": _depth(fit.metrics, config.depth.schedule),
+        "step": fit.metrics[-1].get("step") if fit.metrics else None,
         "epochs": len(fit.metrics),
         "selected_epoch": fit.selected_epoch,
         "best_test_epoch": _best_test_epoch(fit.metrics),

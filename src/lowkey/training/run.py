@@ -9,11 +9,12 @@ from pathlib import Path
 
 import torch
 
+from lowkey.accelerate.lanes import Lane
 from lowkey.console import note
 from lowkey.decay import auto_beta
 from lowkey.devices import keeping_freed_memory, pick_device, repeatable_kernels
 from lowkey.diagnostics.calibration import calibrated_likelihood
-from lowkey.errors import Interrupted, UsageError, is_out_of_memory
+from lowkey.errors import Interrupted, OutOfMemoryError, UsageError, is_out_of_memory
 from lowkey.files import write_bytes, write_json
 from lowkey.runs.folder import CONFIG, FORMAT, ORIGIN, SUMMARY, Run, locked, write_config
 from lowkey.training.checkpoints import PREVIOUS
@@ -29,8 +30,11 @@ from lowkey.training.world import ALONE, World
 TUNED_FACTORS = (0.0, 1.0, 3.0)  # of Output Decay's "auto", each a whole training
 
 
-def train_run(config: Config, folder: Path, bench: Workbench, world: World = ALONE) -> Run:
+def train_run(
+    config: Config, folder: Path, bench: Workbench, world: World = ALONE, lane: Lane | None = None
+) -> Run:
     """Start the run in `folder`, or go on with it. A finished one is left as it is."""
+    lane = lane or Lane()
     with ExitStack() as stack:
 
         def claim() -> bool:
@@ -44,9 +48,9 @@ def train_run(config: Config, folder: Path, bench: Workbench, world: World = ALO
             stack.enter_context(repeatable_kernels(pick_device(config.train.device)))
             stack.enter_context(keeping_freed_memory())
             if is_tuned_by_trials(config):
-                _tune(config, folder, bench, world)
+                _tune(config, folder, bench, world, lane)
             else:
-                _train(config, folder, bench, world)
+                _train(config, folder, bench, world, lane)
     return Run(folder)
 
 
@@ -54,7 +58,7 @@ def stored_config(run: Run) -> Config:
     return apply_settings(Config(), from_sections(run.config))
 
 
-def _train(config: Config, folder: Path, bench: Workbench, world: World) -> None:
+def _train(config: Config, folder: Path, bench: Workbench, world: World, lane: Lane) -> None:
     dataset, splits = bench.dataset(config), bench.splits(config)
     classifier = new_classifier(config, dataset, splits.train, folder)
     check_depth(classifier.model, config)
@@ -64,13 +68,14 @@ def _train(config: Config, folder: Path, bench: Workbench, world: World) -> None
         settled = apply_settings(config, {"loss.output_decay": fit.beta} if fit else {})
         if needs_float32(classifier):
             settled = apply_settings(settled, {"train.precision": "float32"})
-        fit = fit_epochs(Loop(classifier, splits, settled, folder, world), fit)
+        world.meet()  # a machine may still be computing features
+        fit = fit_epochs(Loop(classifier, splits, settled, folder, world, lane), fit)
     if fit and world.leads:
         write_results(fit, config, bench.source.name, dataset, splits)
         (folder / PREVIOUS).unlink(missing_ok=True)
 
 
-def _tune(config: Config, folder: Path, bench: Workbench, world: World) -> None:
+def _tune(config: Config, folder: Path, bench: Workbench, world: World, lane: Lane) -> None:
     """Train with each strength in a folder of its own, and adopt the best on validation."""
     bench.splits(config)
     dataset = bench.dataset(config)
@@ -80,7 +85,7 @@ def _tune(config: Config, folder: Path, bench: Workbench, world: World) -> None:
         beta = factor * auto_beta(len(dataset.classes))
         note(f"Trying output decay {beta:g}.")
         trial = apply_settings(config, {"loss.output_decay": beta})
-        runs.append(train_run(trial, folder / "tuning" / f"beta-{beta:g}", bench, world))
+        runs.append(train_run(trial, folder / "tuning" / f"beta-{beta:g}", bench, world, lane))
     if world.leads:
         best = max(runs, key=_validation_likelihood)
         for path in sorted(best.path.glob("[!.]*"), key=lambda path: path.name == SUMMARY):
@@ -133,7 +138,7 @@ def _explained_failures(folder: Path) -> Iterator[None]:
         raise
     except (MemoryError, RuntimeError) as error:
         if is_out_of_memory(error):
-            raise UsageError(
+            raise OutOfMemoryError(
                 "Out of memory. Try a smaller --batch-size, --image-size or --model."
             ) from error
         raise

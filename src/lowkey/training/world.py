@@ -1,11 +1,13 @@
 """The processes that share a run under torchrun. A lone process is a world of one."""
 
 import atexit
+import functools
 import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -17,11 +19,16 @@ from lowkey.errors import UsageError
 
 T = TypeVar("T")
 
+# torch gives up on a process after half an hour, and decoding ImageNet into a cold cache takes
+# longer. A process that dies is noticed at once, since its connections close.
+PATIENCE = timedelta(days=7)
+
 
 @dataclass(frozen=True)
 class World:
     rank: int = 0
     size: int = 1
+    hosts: Any = None  # the process group in which the hosts exchange flags, and wait patiently
 
     @property
     def leads(self) -> bool:
@@ -46,8 +53,12 @@ class World:
         if self.size == 1:
             return flag
         votes = torch.tensor(int(flag))
-        dist.all_reduce(votes)
+        dist.all_reduce(votes, group=self.hosts)
         return bool(votes)
+
+    def meet(self) -> None:
+        """Wait for every process."""
+        self.any(False)
 
     def by_leader(self, job: Callable[[], T]) -> T:
         """The leading process does `job`. All wait for it, and get its result or its refusal."""
@@ -59,7 +70,7 @@ class World:
                 outcome[0] = job()
             except (UsageError, OSError) as error:
                 outcome[1] = error
-        dist.broadcast_object_list(outcome)
+        dist.broadcast_object_list(outcome, group=self.hosts)
         if outcome[1]:
             raise outcome[1]
         result: T = outcome[0]
@@ -83,7 +94,6 @@ def join_world() -> Iterator[World]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield ALONE
         return
-    # gloo carries the flags that the hosts exchange, so that no step waits for a GPU.
     if not dist.is_initialized():
         # Optimizers import this. Imported after the group is formed, it keeps the group's threads
         # alive into the interpreter's shutdown, where they can abort the process.
@@ -94,11 +104,18 @@ def join_world() -> Iterator[World]:
         raise UsageError('lowkey needs a process group with the backend "cpu:gloo,cuda:nccl".')
     stderr.quiet = dist.get_rank() > 0
     try:
-        yield World(dist.get_rank(), dist.get_world_size())
+        yield World(dist.get_rank(), dist.get_world_size(), _hosts(dist.group.WORLD))
     finally:
         stderr.quiet = False
 
 
+@functools.cache
+def _hosts(whole: object) -> Any:
+    """On gloo, so that no step waits for a GPU. There is one for each default group."""
+    return dist.new_group(timeout=PATIENCE, backend="gloo")
+
+
 def _leave() -> None:
+    _hosts.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()

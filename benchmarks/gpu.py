@@ -1,0 +1,162 @@
+"""The papers' networks on one GPU: CIFAR-100, batch 128
+
+Each contender has a process of its own, and lowkey an empty cache of compiled kernels. Set-up is
+what the first epoch takes beyond the later ones. Batching and augmentation are in the clock,
+except for the compiled peer, whose batch is free.
+"""
+
+import contextlib
+import io
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import lowkey
+from benchmarks.harness import in_process, print_table, seconds_of
+from benchmarks.peers import BATCH, Peer, read_arrays
+from lowkey.console import stderr
+from lowkey.devices import repeatable_kernels
+from lowkey.models.network import ModelSpec
+from lowkey.models.registry import build_model
+from lowkey.runs.folder import Run
+from lowkey.training.config import Config
+from lowkey.training.learner import Learner
+from lowkey.training.settings import apply_settings
+from lowkey.training.world import ALONE
+
+NETWORKS = {"resnet110": "fixed", "resnet56-bottleneck": "off"}  # with the study's depth
+STEPS = 391  # of an epoch
+LENGTHS = 30, 300  # epochs of the default recipe, and of the paper's
+# A run of either length takes this form by itself, and the timed runs are shorter.
+LONG_RUN = {"data.validation": 0, "train.step": "compiled"}
+
+
+def split_off_set_up(epochs, steps=STEPS):
+    """The set-up's seconds and a step's, from those of each epoch."""
+    steady = statistics.median(epochs[1:])
+    return epochs[0] - steady, steady / steps
+
+
+def plain_loop(name, data):
+    steps = 100
+    peer = Peer(name, read_arrays(data, "train", steps * BATCH), "cuda", workers=8)
+    return split_off_set_up(peer.train(2), steps)
+
+
+def compiled_loop(name, data, depth):
+    torch.backends.cudnn.benchmark = True
+    arrays = read_arrays(data, "train", 1000)
+    model = Peer(name, arrays, "cuda", channels_last=True, masking=depth != "off").model
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, 0, 5e-4, nesterov=True, fused=True)
+    compiled = torch.compile(model, mode="reduce-overhead")
+    images = torch.randn(BATCH, 32, 32, 3, device="cuda").permute(0, 3, 1, 2)
+    labels = torch.randint(100, (BATCH,), device="cuda")
+
+    def epoch():
+        for _ in range(100):
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = F.cross_entropy(compiled(images), labels)
+            loss.backward()
+            optimizer.step()
+
+    return split_off_set_up([seconds_of(epoch, "cuda", 1, warm=False) for _ in range(3)], 100)
+
+
+@contextlib.contextmanager
+def cold_start():
+    stderr.quiet = True
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
+        os.environ["TRITON_CACHE_DIR"] = str(Path(scratch, "kernels"))
+        yield Path(scratch, "out")
+
+
+def one_run(name, data, depth):
+    with cold_start() as out:
+        run = lowkey.train(data, out=out, model=name, depth=depth, epochs=3, set=LONG_RUN)
+        assert run.summary["step"]["form"] == "compiled"
+        return split_off_set_up([row["seconds"] for row in Run(out).metrics])
+
+
+def study(name, data, depth, runs=4, epochs=4):
+    """For each run. Set-up is here the whole command less its steps: scoring and the page too."""
+    from lowkey.cli import app
+
+    flags = ["--model", name, "--depth", depth, "--epochs", epochs, "--seeds", runs, "--arm", "a"]
+    flags += [f"--set={key}={value}" for key, value in LONG_RUN.items()]
+    with cold_start() as out:
+        started = time.perf_counter()
+        app([*map(str, ["compare", data, "--out", out, *flags])], standalone_mode=False)
+        whole = time.perf_counter() - started
+        # In their middle epochs, all the runs share the card.
+        folders = out.glob("runs/*/seed-*/")
+        shared = [row["seconds"] for path in folders for row in Run(path).metrics[1:-1]]
+    epoch = statistics.median(shared) / runs
+    return whole / runs - epochs * epoch, epoch / STEPS
+
+
+def step_seconds(model, depth):
+    device = torch.device("cuda")
+    settings = {"depth": depth, "train.precision": "auto", "optimizer.learning_rate": 0.01}
+    learner = Learner(model, apply_settings(Config(), LONG_RUN | settings), STEPS, device, ALONE)
+    images = torch.randn(BATCH, 32, 32, 3, device=device).permute(0, 3, 1, 2)
+    labels = torch.randint(100, (BATCH,), device=device)
+    with repeatable_kernels(device):
+        steps = seconds_of(
+            lambda: [learner.step(images, labels, None) for _ in range(200)], device, 2
+        )
+    return steps / 200
+
+
+def skipping(name):
+    """A step whole and with `fixed`, and the time of the blocks that `fixed` skips on average.
+
+    That comes from a network that lacks as many blocks in each of its three stages.
+    """
+    whole, fixed, short = (build_model(ModelSpec(name, 100)) for _ in range(3))
+    blocks = [layer for layer in short.body if isinstance(layer, lowkey.Residual)]
+    rates = torch.arange(1, len(blocks) + 1).view(3, -1) / len(blocks) / 2
+    counts = rates.sum(1).round().long()
+    ends = [(stage + 1) * rates.shape[1] for stage in range(3)]
+    gone = [b for end, count in zip(ends, counts, strict=True) for b in blocks[end - count : end]]
+    short.body = torch.nn.Sequential(*(layer for layer in short.body if layer not in gone))
+    times = step_seconds(whole, "off"), step_seconds(fixed, "fixed"), step_seconds(short, "off")
+    return *times[:2], (times[0] - times[2]) * rates.sum().item() / len(gone)
+
+
+def race(title, results):
+    """`results` has the peer's and then lowkey's set-up and step, for each network."""
+    rows = []
+    for name, pair in results.items():
+        totals = [[set_up + n * STEPS * step for set_up, step in pair] for n in LENGTHS]
+        times = [f"{1000 * step:.1f} ms, {set_up:.0f} s" for set_up, step in pair]
+        rows.append([name, *times, *(f"{peer / ours:.1f}×" for peer, ours in totals)])
+    print_table([title, "Peer", "lowkey", *(f"Over {n} epochs" for n in LENGTHS)], rows)
+
+
+def main(options):
+    if not options.device.startswith("cuda"):
+        print("This needs --device cuda.\n")
+        return
+    data, alone, against_compiled, shared = options.data / "cifar100", {}, {}, {}
+    print(torch.cuda.get_device_name(), "with torch", torch.__version__, "\n")
+    for name, depth in NETWORKS.items():
+        alone[name] = in_process(plain_loop, name, data), in_process(one_run, name, data, "off")
+        peer = in_process(compiled_loop, name, data, depth)
+        ours = alone[name][1] if depth == "off" else in_process(one_run, name, data, depth)
+        against_compiled[f"{name}, depth {depth}"] = peer, ours
+        shared[f"{name}, depth {depth}"] = peer, in_process(study, name, data, depth)
+    race("A step and set-up: the plain loop, and one run", alone)
+    race("The compiled loop, and one run", against_compiled)
+    race("The compiled loop, and a run of a study", shared)
+    rows = []
+    for name in NETWORKS:
+        whole, fixed, skipped = in_process(skipping, name)
+        times = [f"{1000 * seconds:.2f} ms" for seconds in (whole, fixed, skipped)]
+        rows.append([name, *times, f"{(whole - fixed) / skipped:.0%}"])
+    print_table(["A step", "Whole", "With fixed", "Skipped blocks", "Of which saved"], rows)

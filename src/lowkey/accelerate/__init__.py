@@ -1,0 +1,1 @@
+"""Faster ways to do what the plain model and the plain step do. They act from outside."""

@@ -1,0 +1,67 @@
+"""Every call that lowkey makes to CUDA graphs."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+Replay = Callable[[], None]
+
+
+class CaptureError(RuntimeError):
+    """A faster step cannot be made or trusted. The message completes "because ..."."""
+
+
+class CudaGraphs:
+    """Graphs that share a memory pool. They replay in the order of capture; any may be left out."""
+
+    def __init__(self) -> None:
+        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.current_stream()
+        if self.stream == torch.cuda.default_stream():  # on which CUDA cannot capture
+            self.stream = torch.cuda.Stream()
+
+    @contextmanager
+    def side_stream(self) -> Iterator[None]:
+        """Warm-up and capture share a stream and a thread, and so cuBLAS's workspace."""
+        torch.cuda.current_stream().synchronize()
+        try:
+            with torch.cuda.stream(self.stream), torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            self.stream.synchronize()
+
+    @contextmanager
+    def refusing_to_wait(self) -> Iterator[None]:
+        """Make reading a value on the host a plain error. In a capture it would break the graph."""
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+
+    def make_room(self) -> None:
+        """No memory can be returned, and no old graph destroyed, while a capture goes on."""
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def capture(self, work: Callable[[], T]) -> tuple[Replay, T]:
+        """A function that repeats `work`'s kernels, and the tensors that these write to."""
+        graph = torch.cuda.CUDAGraph()
+        # Other threads may go on: they read images ahead, or wait for runs of their own.
+        graph.capture_begin(pool=self.pool, capture_error_mode="thread_local")
+        try:
+            result = work()
+        finally:
+            graph.capture_end()
+        return graph.replay, result
+
+
+def graphs_for(device: torch.device) -> Callable[[], CudaGraphs] | None:
+    """What captures steps on that device, if anything does."""
+    return CudaGraphs if device.type == "cuda" else None

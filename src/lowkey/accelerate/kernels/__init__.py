@@ -1,0 +1,1 @@
+"""Triton kernels for the small layers of CIFAR networks, which cuDNN runs slowly."""

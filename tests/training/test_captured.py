@@ -1,0 +1,243 @@
+import copy
+import signal
+
+import pytest
+import torch
+from torch import nn
+
+import lowkey
+from lowkey.accelerate import step as step_module
+from lowkey.accelerate.captured import first_form
+from lowkey.data.augment import Mixed
+from lowkey.decay import OutputDecay
+from lowkey.devices import repeatable_kernels
+from lowkey.errors import Interrupted
+from lowkey.models.network import ModelSpec
+from lowkey.models.registry import build_model
+from lowkey.training.config import Config
+from lowkey.training.learner import Learner
+from lowkey.training.optimizers import Optimizers
+from lowkey.training.settings import apply_settings
+from lowkey.training.world import ALONE, World
+
+STEPS = 6
+
+
+def network(name="resnet14"):
+    torch.manual_seed(0)
+    return build_model(ModelSpec(name, 5, 3, (8, 8)))
+
+
+def trained(model, device, settings, world=ALONE):
+    """A learner after two short epochs, on batches of two sizes."""
+    config = apply_settings(Config(), {"epochs": 2, "optimizer.learning_rate": 0.01, **settings})
+    dtype, device = next(model.parameters()).dtype, torch.device(device)
+    learner = Learner(copy.deepcopy(model), config, STEPS // 2, device, world, {7, 8})
+    draws = torch.Generator().manual_seed(0)
+    with repeatable_kernels(device):
+        for count in [8, 8, 7] * 2:
+            images = torch.randn(count, 8, 8, 3, generator=draws, dtype=dtype).permute(0, 3, 1, 2)
+            labels, partners = (torch.randint(n, (count,), generator=draws) for n in (5, count))
+            mixed = Mixed(partners.to(device), torch.rand(count, generator=draws).to(device))
+            learner.step(
+                images.to(device), labels.to(device), mixed if config.augment.mixup else None
+            )
+    return learner
+
+
+def assert_learns_as_eager(learner, model, device, settings, tolerance=1e-5):
+    eager = trained(model, device, settings | {"train.step": "eager"})
+    ours, theirs = learner.plain_weights(), eager.plain_weights()
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("resnet14", {"augment.mixup": 0.5, "loss.label_smoothing": 0.1}),
+        ("resnet14", {"loss.schedule": "warm-up", "loss.level": "epoch-mean", "output_decay": 3}),
+        ("resnet14", {"loss.penalty": "kl", "loss.confidence_penalty": 0.1, "depth": "fixed"}),
+        ("resnet14", {"optimizer.name": "adamw", "depth": "half-to-full"}),
+        ("resnet20-bottleneck", {"depth": "fixed-to-full", "loss.level": "batch-mean"}),
+        ("preresnet20-bottleneck", {"depth": "linear:0.5", "loss.penalty": "l1"}),
+        ("pyramidnet14-12", {"depth": "fixed", "optimizer.momentum": 0}),
+        ("quicknet8", {"optimizer.name": "muon", "depth": "fixed"}),
+        ("quicknet8", {"optimizer.name": "muon"}),
+        ("densenet10-4", {}),
+        pytest.param("mobilenetv2", {"depth": "fixed"}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_captured_run_learns_what_an_eager_one_does(name, settings, graph_device):
+    # In float64, rounding has too few steps to grow. Muon and the loss still round to float32.
+    model = network(name).double()
+    settings = {"optimizer.learning_rate": 1e-3, **settings}
+    if name == "mobilenetv2":
+        settings["optimizer.learning_rate"] = 1e-7  # whose 1×1 maps make its gradients huge
+    learner = trained(model, graph_device, settings)
+    assert learner.describe_step() == {"form": "captured", "precision": "float32", "fallback": None}
+    assert_learns_as_eager(learner, model, graph_device, settings)
+
+
+def test_dropout_draws_anew_at_each_replay(graph_device):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(192, 32), nn.Dropout(), nn.Linear(32, 5))
+    learner = trained(model, graph_device, {})
+    assert learner.fastest.form == "captured"
+    assert_learns_as_eager(learner, model, graph_device, {})
+
+
+def test_a_dead_block_is_not_replayed_and_never_moves(graph_device):
+    config = apply_settings(Config(), {"epochs": 1, "depth": "half-to-fixed"})
+    learner = Learner(network("resnet20"), config, 6, torch.device(graph_device), ALONE)
+    branches = [learner.model.get_submodule(name).branch for name in learner.depth.names]
+    for _ in range(5):
+        before = [copy.deepcopy(branch.state_dict()) for branch in branches]
+        images, labels = torch.randn(4, 3, 8, 8), torch.randint(5, (4,))
+        learner.step(images.to(graph_device), labels.to(graph_device), None)
+        assert learner.fastest.form == "captured" and not all(learner.depth.alive)
+        for branch, old, alive in zip(branches, before, learner.depth.alive, strict=True):
+            assert alive != all(torch.equal(old[k], new) for k, new in branch.state_dict().items())
+
+
+def frozen_rate(patch):
+    def set_rates(self, share):
+        for group, peak in zip(self._groups(), self._peak_rates, strict=True):
+            group["lr"] = peak * share
+
+    patch.setattr(Optimizers, "set_rates", set_rates)
+
+
+def frozen_beta(patch):
+    rehearse = Learner.rehearse
+
+    def with_floats(self, value):
+        rehearse(self, value)
+        self.criterion.history.progress = value
+
+    def restored(self, progress):
+        self.history.progress = progress
+
+    patch.setattr(Learner, "rehearse", with_floats)
+    patch.setattr(OutputDecay, "step", restored)
+    patch.setattr(OutputDecay, "_schedule_factor", lambda self: self.history.progress)
+
+
+def stale_labels(patch):
+    call = step_module.Program.__call__
+    patch.setattr(
+        step_module.Program,
+        "__call__",
+        lambda self, x, _, alive: call(self, x, self.inputs[1:], alive),
+    )
+
+
+def bypass_that_writes_nothing(patch):
+    patch.setattr(step_module.Program, "_bypass", lambda self, f, x, _: self.step.forward(f, x))
+
+
+def one_filter_left_out(patch):
+    build = step_module.Program.__init__
+
+    def without_it(self, *arguments):
+        build(self, *arguments)
+        next(gradients for gate, *_, gradients in self.graphs if gate == 3 and gradients).pop()
+
+    patch.setattr(step_module.Program, "__init__", without_it)
+
+
+@pytest.mark.parametrize(
+    ("plant", "settings"),
+    [
+        (frozen_rate, {}),
+        (frozen_beta, {"loss.schedule": "linear-up", "output_decay": 1}),
+        (stale_labels, {}),
+        (bypass_that_writes_nothing, {"depth": "fixed"}),
+        (one_filter_left_out, {"depth": "fixed"}),
+    ],
+)
+def test_a_planted_fault_is_caught_and_costs_nothing(
+    plant, settings, graph_device, monkeypatch, capsys
+):
+    plant(monkeypatch)
+    learner = trained(network(), graph_device, settings)
+    assert learner.fastest.form == "eager"
+    assert capsys.readouterr().err.count("the captured step differs from the eager one") == 1
+    assert_learns_as_eager(learner, network(), graph_device, settings, tolerance=0)
+
+
+class Peeking(nn.Linear):
+    def forward(self, images):
+        return super().forward(images.flatten(1)) / images.abs().max().item()
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "cause"),
+    [
+        (Peeking(192, 5), {}, "synchronizing"),
+        (network(), {"depth": "fixed", "depth.mode": "sample"}, "depth.mode=sample"),
+        (nn.Sequential(network()), {"depth": "fixed"}, "lowkey's own networks"),
+    ],
+    ids=["reads-on-the-host", "sample-mode", "another-library"],
+)
+def test_what_cannot_be_captured_takes_the_eager_step(model, settings, cause, graph_device, capsys):
+    learner = trained(model, graph_device, settings)
+    assert learner.fastest.form == "eager" and cause in learner.describe_step()["fallback"]
+    assert capsys.readouterr().err.count("Taking the eager step") == 1
+    assert_learns_as_eager(learner, model, graph_device, settings, tolerance=0)
+
+
+def test_several_processes_take_the_eager_step(recorded_graphs, monkeypatch):
+    monkeypatch.setattr(World, "wrap", lambda self, model: model)
+    monkeypatch.setattr(World, "gather", lambda self, rows, count: rows)
+    assert "processes" in trained(network(), "cpu", {}, World(0, 2)).fastest.fallback
+
+
+@pytest.mark.cuda
+def test_a_capture_that_cuda_rejects_leaves_the_gpu_usable():
+    class Waiting(nn.Linear):
+        def forward(self, images):
+            torch.cuda.synchronize()
+            return super().forward(nn.functional.dropout(images.flatten(1)))
+
+    model = Waiting(192, 5)
+    learner = trained(model, "cuda", {})
+    assert learner.fastest.form == "eager"
+    assert_learns_as_eager(learner, model, "cuda", {}, tolerance=0)
+    assert trained(network(), "cuda", {}).fastest.form == "captured"
+
+
+def test_only_long_runs_of_own_networks_are_compiled(recorded_graphs):
+    cpu, model = torch.device("cpu"), network("resnet110")
+    assert first_form("auto", model, 50_000, cpu) == "captured"
+    assert first_form("auto", model, 30 * 50_000, cpu) == "compiled"
+    assert first_form("auto", nn.Sequential(model), 30 * 50_000, cpu) == "captured"
+    assert first_form("eager", model, 30 * 50_000, cpu) == "eager"
+
+
+@pytest.mark.parametrize("form", ["captured", pytest.param("compiled", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("depth", ["off", "fixed-to-full"])
+def test_a_run_trains_resumes_and_predicts(
+    train, shapes, tmp_path, monkeypatch, graph_device, depth, form
+):
+    if (graph_device, form) == ("cpu", "compiled"):
+        pytest.skip("the kernels need a GPU")
+    flags = {"model": "resnet11-bottleneck", "depth": depth, "device": graph_device, "epochs": 8}
+    flags |= {"train.step": form, "loss.level": "epoch-mean", "batch_size": 34}
+    whole = train(**flags)
+    assert (whole.summary["step"]["form"], whole.summary["step"]["fallback"]) == (form, None)
+
+    step = Learner.step
+
+    def signalling(self, *batch):
+        if self.steps_taken == 9:
+            signal.raise_signal(signal.SIGINT)
+        return step(self, *batch)
+
+    monkeypatch.setattr(Learner, "step", signalling)
+    with pytest.raises(Interrupted):
+        train(tmp_path / "cut", **flags)
+    resumed = train(tmp_path / "cut", **flags)
+    assert len({(run.path / "model.safetensors").read_bytes() for run in (whole, resumed)}) == 1
+    images, labels = shapes["test"]
+    predicted = lowkey.load(resumed.path, graph_device).predict(images).argmax(1).numpy()
+    assert (predicted == labels).mean() > 0.9
