@@ -142,6 +142,12 @@ def pretrained_input(name: str) -> PretrainedInput:
     return PretrainedInput(size, min(config.crop_pct, 1.0), config.mean, config.std)
 
 
+def pretrained_resizing(name: str) -> tuple[str, str]:
+    """The crop mode and the interpolation that the weights expect."""
+    config = _config(name)
+    return config.crop_mode, config.interpolation
+
+
 def weights_licence(name: str) -> str | None:
     """As timm has it on record."""
     return _config(name).license

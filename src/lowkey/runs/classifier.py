@@ -137,7 +137,9 @@ class Classifier:
         return normalize(pixels.to(self.device), self.mean, self.std)
 
     def save(self) -> None:
-        weights = {name: tensor.contiguous() for name, tensor in self.model.state_dict().items()}
+        state = self.model.state_dict()
+        # Copies, because safetensors refuses a tensor that has two names, as some of CoaT's have.
+        weights = {name: tensor.cpu().contiguous().clone() for name, tensor in state.items()}
         write_bytes(self.path / WEIGHTS, safetensors.torch.save(weights))
         description = {
             "spec": asdict(self.spec),

@@ -20,6 +20,9 @@ Share = Annotated[float, Range(0, 1)]
 class DataConfig:
     source: str = ""  # a name or an absolute path; empty for data handed over in memory
     image_size: Annotated[int, Range(0, 2048)] = 0  # 0: small images as they are
+    # Pretrained weights bring their own. The defaults are what runs without these keys had.
+    crop_mode: Literal["center", "squash", "border"] = "center"
+    interpolation: Literal["bicubic", "bilinear"] = "bicubic"
     validation: Amount = 0.1  # held out where the data has no `val`: a share, or from 1 a count
     per_class: Count = 0  # images trained on; 0 for all
     label_noise: str = "off"

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from lowkey.training.settings import (
 )
 
 SMALL_IMAGES = 64  # px; anything larger is a photo
-# As timm has it. Importing timm would double the time that `inspect` takes on photos.
+# Bicubic centre crops, as timm has them. Importing it would double the time of `inspect`.
 KNOWN_CROPS = {"timm/vit_small_patch14_dinov2.lvd142m": 1.0}
 FEWEST_STEPS, MOST_EPOCHS = 300, 60  # of the small-image recipe, on a small set
 
@@ -51,6 +51,9 @@ def plan(source: Source, recipe: str | os.PathLike[str] | None, settings: Settin
         config = apply_settings(config, {"data.image_size": 0})  # the recipe's suits its own model
     if not config.data.image_size:
         config = apply_settings(config, {"data.image_size": _usual_size(config, source)})
+    if config.model.mode != "scratch":
+        own = _own_resizing(config.model.name)
+        config = apply_settings(config, {key: given.get(key, own[key]) for key in own})
     if name == "small" and "train.epochs" not in given:
         config = apply_settings(config, {"train.epochs": _enough_epochs(config, source)})
     if config.model.weights:
@@ -84,16 +87,17 @@ def recipe_name(source: Source, recipe: str | os.PathLike[str] | None, settings:
 
 
 def view_of(config: Config, source: Source) -> View:
-    size = config.data.image_size
+    data, size = config.data, config.data.image_size
     height, width = (size, size) if size else source.image_size
+    view = View(height, width, source.channels, 1.0, data.crop_mode, data.interpolation)
     if config.model.mode == "scratch":
         # ImageNet's convention: train on resized crops, evaluate on the central 224 of 256 px.
-        return View(
-            height, width, source.channels, 0.875 if config.augment.crop == "resized" else 1
-        )
-    return View(
-        height, width, 3, KNOWN_CROPS.get(config.model.name) or _pretrained_input(config).crop
-    )
+        return replace(view, crop=0.875) if config.augment.crop == "resized" else view
+    if data.crop_mode == "border":  # timm fills it with the mean colour
+        mean = bytes(round(255 * value) for value in _pretrained_input(config).mean)
+        view = replace(view, border=f"#{mean.hex()}")
+    crop = KNOWN_CROPS.get(config.model.name) or _pretrained_input(config).crop
+    return replace(view, channels=3, crop=crop)
 
 
 def describe(config: Config) -> str:
@@ -114,6 +118,15 @@ def _pretrained_input(config: Config) -> Any:
     from lowkey.models.pretrained import pretrained_input
 
     return pretrained_input(config.model.name)
+
+
+def _own_resizing(name: str) -> Settings:
+    if name in KNOWN_CROPS or not name.startswith("timm/"):
+        return {}
+    from lowkey.models.pretrained import pretrained_resizing
+
+    crop_mode, interpolation = pretrained_resizing(name)
+    return {"data.crop_mode": crop_mode, "data.interpolation": interpolation}
 
 
 def _usual_size(config: Config, source: Source) -> int:
