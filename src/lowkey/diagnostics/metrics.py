@@ -97,11 +97,15 @@ def outcomes(
         raise ValueError(f"Labels must be integers from 0 to {logits.shape[1] - 1}.")
     if not 0 < temperature < math.inf:
         raise ValueError(f"The temperature must be positive and finite, not {temperature}.")
-    chunks = [
-        _outcomes(calibrate(chunk.double() / temperature), given)
-        for chunk, given in in_chunks(logits, labels.long())
-    ]
-    return Outcomes(*(torch.cat(field) for field in zip(*chunks, strict=True)))
+    # Filled in place: small results kept between large scratch tensors would fragment the heap.
+    kinds = torch.int64, torch.float64, torch.bool, torch.bool, torch.float64, torch.float64
+    whole, end = Outcomes(*(torch.empty(len(labels), dtype=kind) for kind in kinds)), 0
+    for chunk, given in in_chunks(logits, labels.long()):
+        part = _outcomes(calibrate(chunk.double() / temperature), given)
+        for field, values in zip(whole, part, strict=True):
+            field[end : end + len(given)] = values
+        end += len(given)
+    return whole
 
 
 def in_chunks(logits: Tensor, labels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
