@@ -187,9 +187,9 @@ def test_is_valid_is_the_holdout(table, labels_of, marks):
 
 
 def test_ids_find_images_of_any_format_in_several_folders(write_images, labels_of):
-    expected = {"part 1/1.jpg": "x", "part 1/2.5.webp": "y", "part 2/deep/3.PNG": "x"}
+    expected = {"part 1/1.jpg": "x", "part 1/2.5.webp": "y", "part 2/deep/3.PNG": "x", "b/4": "y"}
     root = write_images(*expected)
-    (root / "labels.csv").write_text("id,label\n1,x\n2.5,y\n3,x\n")
+    (root / "labels.csv").write_text("id,label\n1,x\n2.5,y\n3,x\n4,y\n")
     assert labels_of(root) == {"train": expected}
     write_images("part 1/1.png")
     with pytest.raises(UsageError, match=r"'1' may be any of 'part 1/1\.jpg', 'part 1/1\.png'"):

@@ -241,7 +241,7 @@ def _name_the_rest(folder: Folder, listings: Listings, used: set[Path]) -> None:
         rest = [name for name in rest if real(name) not in listed]
     if tables := list(filter(_may_hold_labels, rest)):
         tables.sort(key=lambda name: name.count("/"))
-        note(f"Took no labels from {some(tables)}. To use a table, pass it in place of the folder.")
+        note(f"Took no labels from {some(tables)}.")
     # A folder of which nothing is used is named in place of its files.
     unused = set(rest)
     whole = {start for start, inner in folder.below() if unused.issuperset(inner.walk(start))}

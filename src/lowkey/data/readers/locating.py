@@ -44,9 +44,10 @@ def _from(folder: Folder, start: str, cells: Sequence[str]) -> list[list[str]]:
         return {}
 
     def files(cell: str) -> list[str]:
-        for name in (start + cell, start + cell.replace("\\", "/")):
-            if os.path.isfile(os.path.join(folder.path, name)):  # noqa: PTH113, PTH118
-                return [name]
+        name = start + cell.replace("\\", "/")
+        for spelling in dict.fromkeys((start + cell, name)) if is_image_name(cell) else ():
+            if os.path.isfile(os.path.join(folder.path, spelling)):  # noqa: PTH113, PTH118
+                return [spelling]
         parent, slash, last = name.rpartition("/")
         return listed(parent + slash).get(_composed(last), [])
 
@@ -86,11 +87,13 @@ def _listable(folder: Folder, start: str, depth: int) -> Iterator[tuple[str, lis
 
 
 def _by_name(start: str, files: list[str]) -> dict[str, list[str]]:
-    """The paths of the images, by their names with and without the extension."""
+    """The paths of the files by their names, and of images also without the extension."""
     index = defaultdict(list)
-    for file in filter(is_image_name, files):
-        for name in (file, file.rpartition(".")[0]):
-            index[_composed(name)].append(start + file)
+    for file in files:
+        name, path = _composed(file), start + file
+        index[name].append(path)
+        if is_image_name(name):
+            index[name.rpartition(".")[0]].append(path)
     return index
 
 
