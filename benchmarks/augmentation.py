@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.harness import in_process, print_table, synchronize
-from lowkey.data.augment import Augment
+from lowkey.augment.pipeline import Augment
 from lowkey.data.loading import load_images
 from lowkey.data.sources import open_source
 from lowkey.data.view import View

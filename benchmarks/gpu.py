@@ -19,14 +19,14 @@ import torch.nn.functional as F
 import lowkey
 from benchmarks.harness import in_process, print_table, seconds_of
 from benchmarks.peers import BATCH, Peer, read_arrays
+from lowkey.config.schema import Config
+from lowkey.config.settings import apply_settings
 from lowkey.console import stderr
 from lowkey.devices import repeatable_kernels
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
 from lowkey.runs.folder import Run
-from lowkey.training.config import Config
 from lowkey.training.learner import Learner
-from lowkey.training.settings import apply_settings
 from lowkey.training.world import ALONE
 
 NETWORKS = {"resnet110": "fixed", "resnet56-bottleneck": "off"}  # with the study's depth

@@ -18,7 +18,7 @@ import lowkey
 from benchmarks.harness import in_process, print_table, seconds_of
 from benchmarks.peers import read_arrays
 from lowkey.console import stderr
-from lowkey.data.decoding import image_files
+from lowkey.data.finding import image_files
 
 FLOORS = {  # what any program pays
     "`import torch`": "import torch",

@@ -7,12 +7,12 @@ import torch
 
 import lowkey
 from benchmarks.harness import in_process, print_table, seconds_of, synchronize
+from lowkey.config.schema import Config
+from lowkey.config.settings import apply_settings
 from lowkey.devices import keeping_freed_memory
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
-from lowkey.training.config import Config
 from lowkey.training.learner import Learner
-from lowkey.training.settings import apply_settings
 from lowkey.training.world import ALONE
 
 STEPS = 20

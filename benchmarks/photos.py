@@ -22,7 +22,7 @@ def tutorial(folder, device):
     import torch
     from torchvision import datasets, transforms
 
-    from lowkey.diagnostics.metrics import score
+    from lowkey.audit.metrics import score
 
     def loader(split, *steps):
         normalize = transforms.Normalize(
@@ -82,7 +82,7 @@ def ours(folder, device, flags):
     import torch
 
     from lowkey import train
-    from lowkey.diagnostics.metrics import score
+    from lowkey.audit.metrics import score
 
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["LOWKEY_CACHE"] = scratch

@@ -20,8 +20,8 @@ from lowkey.data.sources import open_source
 from lowkey.devices import pick_dtype
 from lowkey.runs.folder import Run
 from lowkey.training.features import extract_features
+from lowkey.training.inputs import Inputs
 from lowkey.training.run import stored_config
-from lowkey.training.workbench import Workbench
 
 NOISE = ["symmetric:0.1", "symmetric:0.3", "pair:0.2"]
 
@@ -65,7 +65,7 @@ def compare(title, data, out_of_fold, noise, **flags):
         classifier = lowkey.train(data, out=Path(scratch, "run"), label_noise=noise, **flags)
         run = Run(classifier.path)
         config = stored_config(run)
-        images = Workbench(open_source(data)).splits(config).train
+        images = Inputs(open_source(data)).splits(config).train
         position = {name: index for index, name in enumerate(images.names)}
         ours = [position[row["path"]] for row in run.suspects]
         probabilities = out_of_fold(classifier, images, config)

@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from lowkey import console
+from lowkey.config.recipes import choose_config, describe, recipe_name
+from lowkey.config.schema import Config
+from lowkey.config.settings import apply_settings, read_recipe, to_settings
 from lowkey.data.sources import Source, open_source
 from lowkey.errors import Interrupted, UsageError, resume_command
 from lowkey.report.page import write_report
@@ -19,11 +22,8 @@ from lowkey.runs.folder import (
     new_folder,
     write_config,
 )
-from lowkey.training.config import Config
-from lowkey.training.planning import describe, plan, recipe_name
+from lowkey.training.inputs import Inputs
 from lowkey.training.run import stored_config, train_run
-from lowkey.training.settings import apply_settings, read_recipe, to_settings
-from lowkey.training.workbench import Workbench
 from lowkey.training.world import World, join_world
 
 PathLike = str | os.PathLike[str]
@@ -59,7 +59,7 @@ def start_run(
     settings = to_settings(flags)
     given = (read_recipe(recipe) if recipe else {}) | settings
     source = _open(data, apply_settings(Config(), given))
-    config = plan(source, recipe, settings)
+    config = choose_config(source, recipe, settings)
 
     def claim_folder() -> Path:
         folder = new_folder(source.name, out)
@@ -106,7 +106,7 @@ def _open(data: object, config: Config) -> Source:
 
 def _finish(config: Config, folder: Path, source: Source, world: World) -> None:
     try:
-        train_run(config, folder, Workbench(source), world)
+        train_run(config, folder, Inputs(source), world)
         world.by_leader(lambda: write_report([folder]))
     except KeyboardInterrupt:
         raise Interrupted(folder) from None

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from lowkey.errors import UsageError
 
@@ -44,6 +45,13 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
 def inference_batch_size(pixels: int, device: torch.device) -> int:
     """For images of that many pixels. A CPU repacks the weights for each batch, but has a cache."""
     return max(1, min(64, 1_000_000 // pixels) if device.type == "cpu" else 4_000_000 // pixels)
+
+
+def send(values: Tensor, device: torch.device) -> Tensor:
+    """Copy to the device. From pinned memory, CUDA does so without draining its queue."""
+    if device.type == "cuda":
+        return values.contiguous().pin_memory().to(device, non_blocking=True)
+    return values.to(device)
 
 
 def synchronize(device: torch.device) -> None:

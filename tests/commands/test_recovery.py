@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 
 from lowkey import api
 from lowkey.cli import app
+from lowkey.training import inputs
 from lowkey.training import run as training
-from lowkey.training import workbench
 from lowkey.training.learner import Learner
 
 
@@ -43,7 +43,7 @@ def train(shapes_folder, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "moment", [(workbench, "load_images"), (training, "write_results"), (api, "write_report")]
+    "moment", [(inputs, "load_images"), (training, "write_results"), (api, "write_report")]
 )
 def test_ctrl_c_outside_the_epochs_can_be_resumed(train, tmp_path, monkeypatch, moment):
     with monkeypatch.context() as patch:

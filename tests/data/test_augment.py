@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from scipy.stats import beta, kstest
 from torchvision.transforms import functional as TF
 
-from lowkey.data.augment import Augment, normalize
+from lowkey.augment.pipeline import Augment, normalize
+from lowkey.config.schema import AugmentConfig
 from lowkey.data.cache import CachedImages
 from lowkey.data.loading import load_images
 from lowkey.data.sources import open_source
 from lowkey.data.view import View
 from lowkey.errors import UsageError
 from lowkey.seeding import stream
-from lowkey.training.config import AugmentConfig
 
 EVERYTHING = {"color_jitter": 0.4, "lighting": 0.1, "cutout": 4, "mixup": 0.5}
 

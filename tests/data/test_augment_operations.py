@@ -9,9 +9,9 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 from torchvision.transforms import functional as TF
 
-from lowkey.data import augment_operations as operations
-from lowkey.data.augment_geometry import draw_boxes, resize_boxes
-from lowkey.data.augment_policies import apply_policy, autoaugment, fast_autoaugment
+from lowkey.augment import operations
+from lowkey.augment.geometry import draw_boxes, resize_boxes
+from lowkey.augment.policies import apply_policy, autoaugment, fast_autoaugment
 from lowkey.seeding import stream
 
 

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from lowkey.data import decoding, packs
+from lowkey.data.finding import image_files
 from lowkey.data.loading import load_images
 from lowkey.data.sources import open_source
 from lowkey.data.view import View
@@ -42,7 +43,7 @@ def decoded(monkeypatch):
 
 
 def direct(data, view):
-    return np.stack([decoding.to_pixels(path, view) for path in decoding.image_files([data])])
+    return np.stack([decoding.to_pixels(path, view) for path in image_files([data])])
 
 
 def stored(data):
@@ -185,7 +186,7 @@ def test_only_new_and_changed_files_are_decoded(data, load, decoded, write_image
 
 def test_a_reader_keeps_its_pixels_when_the_files_change(data, load, pixels_of):
     reader, expected = load(data, PHOTO).splits["train"], direct(data, PHOTO)
-    for path in decoding.image_files([data]):
+    for path in image_files([data]):
         Image.new("RGB", (9, 9)).save(path)
     assert not pixels_of(load(data, PHOTO).splits["train"]).any()
     assert (pixels_of(reader) == expected).all()

@@ -9,7 +9,8 @@ import pytest
 import torch
 from PIL import Image, ImageCms
 
-from lowkey.data.decoding import UnreadableImageError, decode_batches, image_files, to_pixels
+from lowkey.data.decoding import UnreadableImageError, decode_batches, to_pixels
+from lowkey.data.finding import image_files
 from lowkey.data.view import View
 from lowkey.errors import UsageError
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from lowkey.augment.pipeline import normalize
 from lowkey.data import packs
-from lowkey.data.augment import normalize
 from lowkey.data.loading import load_images
 from lowkey.data.sources import open_source
 from lowkey.data.view import View

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lowkey.audit.metrics import score
+from lowkey.audit.suspects import suspects_from_logits
 from lowkey.decay import confidence_penalty, output_decay
-from lowkey.diagnostics.metrics import score
-from lowkey.diagnostics.suspects import suspects_from_logits
 from lowkey.models.pretrained import NormalizedHead
 from lowkey.training import head as fitting
 
@@ -66,13 +66,13 @@ def test_wrong_labels_are_survived_counted_and_found(device, search_images, monk
     assert wrong[found.indices].sum() > 0.8 * max(len(found.indices), wrong.sum())
 
 
-def test_forgiving_wrong_labels_beats_plain_cross_entropy(monkeypatch):
+def test_robust_wrong_labels_beats_plain_cross_entropy(monkeypatch):
     features, truth = clusters(2400, 8, spread=1.2)
     labels = (truth[:400] + (torch.rand(400) < 0.4) * torch.randint(1, 8, (400,))) % 8
-    forgiving, _ = fit(features[:400], labels)
-    monkeypatch.setattr(fitting, "FORGIVENESS", 0.0)
+    robust, _ = fit(features[:400], labels)
+    monkeypatch.setattr(fitting, "ASSUMED_NOISE", 0.0)
     plain, _ = fit(features[:400], labels)
-    right = [(head(features[400:]).argmax(1) == truth[400:]).sum() for head in (forgiving, plain)]
+    right = [(head(features[400:]).argmax(1) == truth[400:]).sum() for head in (robust, plain)]
     assert right[0] > right[1] + 20
 
 

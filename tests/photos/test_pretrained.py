@@ -7,8 +7,8 @@ import safetensors.torch
 import timm
 import torch
 
+from lowkey.accelerate.inference import fast_linear_layers
 from lowkey.errors import InapplicableError, UsageError
-from lowkey.models.inference import fast_linear_layers
 from lowkey.models.network import ModelSpec
 from lowkey.models.pretrained import build_timm, load_pretrained, note_licence, pretrained_input
 

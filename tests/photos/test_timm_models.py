@@ -7,10 +7,10 @@ import timm
 import torch
 
 import lowkey
+from lowkey.config.recipes import choose_config, view_of
 from lowkey.data.sources import open_source
 from lowkey.data.view import View
 from lowkey.runs.folder import Run
-from lowkey.training.planning import plan, view_of
 from lowkey.training.run import stored_config
 
 
@@ -25,9 +25,9 @@ from lowkey.training.run import stored_config
 )
 def test_pretrained_weights_get_their_own_view(name, view):
     source = open_source((np.zeros((2, 99, 99, 3), np.uint8), [0, 1]))
-    assert view_of(plan(source, None, {"model": f"timm/{name}"}), source) == view
+    assert view_of(choose_config(source, None, {"model": f"timm/{name}"}), source) == view
     chosen = {"model": f"timm/{name}", "data.crop_mode": "center", "data.interpolation": "bicubic"}
-    assert view_of(plan(source, None, chosen), source) == View(*view.shape, view.crop)
+    assert view_of(choose_config(source, None, chosen), source) == View(*view.shape, view.crop)
 
 
 def test_a_run_from_before_these_settings_keeps_its_view(tmp_path, shapes):

@@ -8,8 +8,8 @@ from lowkey.report.reading import read_folders
 
 
 def opening(*folders):
-    subjects = read_folders(folders)[1]
-    found = comparison_findings(subjects) if subjects[1:] else run_findings(subjects[0])
+    shown_runs = read_folders(folders)[1]
+    found = comparison_findings(shown_runs) if shown_runs[1:] else run_findings(shown_runs[0])
     return [" ".join([each.figure, each.unit, *each.sentences]) for each in found]
 
 

@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 
 from lowkey.cli import app
 from lowkey.errors import UsageError
+from lowkey.papers import imagenet, observe
 from lowkey.report.blocks import Chart
 from lowkey.report.page import build_page
-from lowkey.studies import imagenet, observe
 
 FOLDERS = {"n01443537": 1, "n03594734 jean": 608}
 

@@ -22,7 +22,7 @@ from lowkey.report.canvas import house_style
 from lowkey.report.page import build_page, write_report
 from lowkey.report.reading import read_folders
 from lowkey.report.rendering import write_page
-from lowkey.runs.evidence import total_active_units
+from lowkey.runs.exhibits import total_active_units
 from lowkey.runs.folder import Run
 
 
@@ -230,8 +230,8 @@ def test_a_reduced_study_says_so_on_the_page_and_on_every_saved_figure(study_of,
 
 def test_runs_of_one_name_are_told_apart_and_those_past_ten_are_counted(runs, tmp_path):
     copies = [shutil.copytree(runs / "plain", tmp_path / str(n) / "seed-0") for n in range(12)]
-    _, subjects, hidden = read_folders([*copies, copies[0]])
-    assert ([each.label for each in subjects[:2]], hidden) == (["0/seed-0", "1/seed-0"], 2)
+    _, shown_runs, hidden = read_folders([*copies, copies[0]])
+    assert ([each.label for each in shown_runs[:2]], hidden) == (["0/seed-0", "1/seed-0"], 2)
 
 
 @pytest.mark.parametrize("format", ["png", "pdf"])

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
+from lowkey.config.settings import to_settings
 from lowkey.data.sources import open_source
 from lowkey.errors import UsageError
 from lowkey.studies.comparison import PLAIN, plan_comparison
 from lowkey.studies.plan import load_study
 from lowkey.studies.variants import parse_variant
-from lowkey.training.settings import to_settings
 
 RESNET = {"model.name": "resnet8"}
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from lowkey.config.schema import Config, ModelConfig
 from lowkey.errors import InapplicableError
 from lowkey.runs.folder import Run, locked
 from lowkey.studies import workers
@@ -12,8 +13,7 @@ from lowkey.studies.cluster import attempt, divide
 from lowkey.studies.plan import Job
 from lowkey.studies.processes import LANES, local_slots
 from lowkey.studies.workers import Slot
-from lowkey.training import workbench
-from lowkey.training.config import Config, ModelConfig
+from lowkey.training import inputs
 
 TWO_ARMS = ["--arm", "plain: output-decay=off", "--arm", "decay: output-decay=1"]
 
@@ -37,18 +37,18 @@ def trained(monkeypatch):
 
     log, train_run = Log(), workers.train_run
 
-    def spy(config, folder, bench, **lane):
+    def spy(config, folder, inputs, **lane):
         log.append(config)
         log.trouble(config)
-        return train_run(config, folder, bench, **lane)
+        return train_run(config, folder, inputs, **lane)
 
     monkeypatch.setattr(workers, "train_run", spy)
     return log
 
 
 def test_the_default_study_loads_once_and_reports_what_its_runs_say(compare, tmp_path, monkeypatch):
-    loads, load = [], workbench.load_images
-    monkeypatch.setattr(workbench, "load_images", lambda *a, **k: loads.append(a) or load(*a, **k))
+    loads, load = [], inputs.load_images
+    monkeypatch.setattr(inputs, "load_images", lambda *a, **k: loads.append(a) or load(*a, **k))
     output, results = compare("--seeds", 2)
 
     assert len(loads) == 1

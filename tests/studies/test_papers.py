@@ -3,19 +3,20 @@ from pathlib import Path
 import pytest
 import torch
 
+from lowkey.config.schema import Config
+from lowkey.config.settings import apply_settings
 from lowkey.errors import UsageError
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
+from lowkey.papers import catalogue, estimates
+from lowkey.papers.datasets import locate
+from lowkey.papers.experiments import plan_reproduction, select_rows
+from lowkey.papers.reduction import Reduction
 from lowkey.report.page import write_report
 from lowkey.runs.folder import Run
-from lowkey.studies import catalogue, estimates, workers
-from lowkey.studies.datasets import locate
-from lowkey.studies.papers import plan_reproduction, select_rows
-from lowkey.studies.reduction import Reduction
-from lowkey.training.config import Config
+from lowkey.studies import workers
 from lowkey.training.estimate import Costs
 from lowkey.training.learner import Learner
-from lowkey.training.settings import apply_settings
 from lowkey.training.world import ALONE
 
 RUNS = {

@@ -9,15 +9,15 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 
-from lowkey.diagnostics.metrics import outcomes, score
+from lowkey.audit.metrics import outcomes, score
+from lowkey.config.schema import Config
+from lowkey.config.settings import flatten
 from lowkey.runs.folder import Predictions
 from lowkey.studies.measures import ece_terms
 from lowkey.studies.outputs import to_csv, to_latex, to_markdown
 from lowkey.studies.plan import Arm, Study
 from lowkey.studies.results import collect
 from lowkey.studies.statistics import Measurement, paired_difference
-from lowkey.training.config import Config
-from lowkey.training.settings import flatten
 
 IMAGES = 200
 

@@ -12,12 +12,12 @@ from contextlib import closing, suppress
 
 import pytest
 
+from lowkey.config.schema import Config
+from lowkey.config.settings import apply_settings
 from lowkey.runs.folder import Run
 from lowkey.studies.plan import Job
 from lowkey.studies.processes import train_in_processes
 from lowkey.studies.workers import Slot
-from lowkey.training.config import Config
-from lowkey.training.settings import apply_settings
 
 pytestmark = pytest.mark.slow
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")

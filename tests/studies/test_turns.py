@@ -5,13 +5,13 @@ from itertools import pairwise
 import pytest
 import torch
 
+from lowkey.config.recipes import choose_config
 from lowkey.data.sources import open_source
 from lowkey.runs.folder import Run
 from lowkey.studies.plan import Job
 from lowkey.studies.processes import train_here, train_in_processes
 from lowkey.studies.workers import Slot, Worker
 from lowkey.training.learner import Learner
-from lowkey.training.planning import plan
 
 ARMS = [{}, {"depth": "fixed"}, {"model": "quicknet8"}, {"augment.mixup": 0.5}]
 
@@ -21,7 +21,11 @@ def jobs(data, tmp_path):
     def make(name):
         flags = {"model": "resnet8", "epochs": 3, "batch_size": 16}
         return [
-            Job(f"arm {seed}", plan(open_source(data), None, flags | arm | {"seed": seed}), folder)
+            Job(
+                f"arm {seed}",
+                choose_config(open_source(data), None, flags | arm | {"seed": seed}),
+                folder,
+            )
             for seed, arm in enumerate(ARMS)
             for folder in [tmp_path / name / f"seed-{seed}"]
         ]

@@ -2,10 +2,10 @@ import itertools
 
 import pytest
 
+from lowkey.config.recipes import choose_config
 from lowkey.data.sources import open_source
-from lowkey.training.planning import plan
+from lowkey.training.inputs import Inputs
 from lowkey.training.run import train_run
-from lowkey.training.workbench import Workbench
 
 
 @pytest.fixture
@@ -15,7 +15,9 @@ def train(shapes, tmp_path):
 
     def run(out=None, data=shapes, **flags):
         source = open_source(data)
-        config = plan(source, None, {"model": "resnet8", "epochs": 2, "batch_size": 32, **flags})
-        return train_run(config, out or tmp_path / f"run-{next(numbers)}", Workbench(source))
+        config = choose_config(
+            source, None, {"model": "resnet8", "epochs": 2, "batch_size": 32, **flags}
+        )
+        return train_run(config, out or tmp_path / f"run-{next(numbers)}", Inputs(source))
 
     return run

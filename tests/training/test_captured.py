@@ -8,16 +8,16 @@ from torch import nn
 import lowkey
 from lowkey.accelerate import step as step_module
 from lowkey.accelerate.captured import first_form
-from lowkey.data.augment import Mixed
+from lowkey.augment.pipeline import Mixed
+from lowkey.config.schema import Config
+from lowkey.config.settings import apply_settings
 from lowkey.decay import OutputDecay
 from lowkey.devices import repeatable_kernels
 from lowkey.errors import Interrupted
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
-from lowkey.training.config import Config
 from lowkey.training.learner import Learner
 from lowkey.training.optimizers import Optimizers
-from lowkey.training.settings import apply_settings
 from lowkey.training.world import ALONE, World
 
 STEPS = 6

@@ -7,13 +7,9 @@ import tomli_w
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowkey.data.sources import open_source
-from lowkey.errors import InapplicableError, UsageError
-from lowkey.models.pretrained import pretrained_input
-from lowkey.models.registry import check_model_name
-from lowkey.training.config import Config
-from lowkey.training.planning import KNOWN_CROPS, plan
-from lowkey.training.settings import (
+from lowkey.config.recipes import KNOWN_CROPS, choose_config
+from lowkey.config.schema import Config
+from lowkey.config.settings import (
     apply_settings,
     flatten,
     from_sections,
@@ -21,6 +17,10 @@ from lowkey.training.settings import (
     recipe_names,
     to_settings,
 )
+from lowkey.data.sources import open_source
+from lowkey.errors import InapplicableError, UsageError
+from lowkey.models.pretrained import pretrained_input
+from lowkey.models.registry import check_model_name
 
 
 def source(size):
@@ -77,7 +77,7 @@ def test_the_photo_recipes_crop_is_timms():
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_recipe_plans(name):
     check_model_name(read_recipe(name)["model.name"])
-    assert plan(source(32), name, {}).model.name == read_recipe(name)["model.name"]
+    assert choose_config(source(32), name, {}).model.name == read_recipe(name)["model.name"]
 
 
 @pytest.mark.parametrize(
@@ -92,20 +92,20 @@ def test_every_recipe_plans(name):
     ],
 )
 def test_the_recipe_follows_the_images_and_the_model(size, flags, expected):
-    config = plan(source(size), None, flags)
+    config = choose_config(source(size), None, flags)
     assert (config.model.mode, config.optimizer.name, config.data.image_size) == expected
 
 
 def test_a_small_set_gets_more_epochs_unless_they_are_given():
     data = open_source((np.zeros((6000, 4, 4), np.uint8), np.arange(6000) % 10))
     flags = [{}, {"per_class": 128}, {"per_class": 1}, {"per_class": 1, "epochs": 2}]
-    assert [plan(data, None, each).train.epochs for each in flags] == [8, 30, 60, 2]
+    assert [choose_config(data, None, each).train.epochs for each in flags] == [8, 30, 60, 2]
 
 
 def test_flags_override_a_file_which_overrides_the_recipe(tmp_path):
     file = tmp_path / "mine.toml"
     file.write_text("[train]\r\nepochs = 3\r\nseed = 4\r\n", encoding="utf-8-sig")
-    config = plan(source(32), file, {"seed": 5})
+    config = choose_config(source(32), file, {"seed": 5})
     assert (config.train.epochs, config.train.seed, config.optimizer.name) == (3, 5, "muon")
 
 
@@ -113,14 +113,14 @@ def test_a_files_setting_that_cannot_act_is_refused(tmp_path):
     file = tmp_path / "mine.toml"
     file.write_text("[train]\nepochs = 20\n")
     with pytest.raises(InapplicableError, match=r"train\.epochs=20 cannot act"):
-        plan(source(100), file, {})
+        choose_config(source(100), file, {})
 
-    head = plan(source(100), None, {})
+    head = choose_config(source(100), None, {})
     file.write_text(tomli_w.dumps(asdict(head)))
-    assert plan(source(100), file, {}) == head
+    assert choose_config(source(100), file, {}) == head
     file.write_text(tomli_w.dumps(asdict(apply_settings(head, {"augment.cutout": 4}))))
     with pytest.raises(InapplicableError, match=r"augment\.cutout=4 cannot act"):
-        plan(source(100), file, {})
+        choose_config(source(100), file, {})
 
 
 @pytest.mark.parametrize(
@@ -135,4 +135,4 @@ def test_a_files_setting_that_cannot_act_is_refused(tmp_path):
 )
 def test_a_flag_that_cannot_act_is_refused(size, flags, reason):
     with pytest.raises(InapplicableError, match=reason):
-        plan(source(size), None, flags)
+        choose_config(source(size), None, flags)

@@ -5,15 +5,15 @@ import torch
 import torch.nn.functional as F
 
 from lowkey.accelerate.fusion import FusedBlock, fuse_blocks
-from lowkey.data.augment import Mixed
+from lowkey.augment.pipeline import Mixed
+from lowkey.config.schema import Config, OptimizerConfig
+from lowkey.config.settings import apply_settings
 from lowkey.depth import Residual
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
-from lowkey.training.config import Config, OptimizerConfig
 from lowkey.training.learner import Learner
 from lowkey.training.loop import steps_per_epoch
 from lowkey.training.optimizers import orthogonalize, rate_factor
-from lowkey.training.settings import apply_settings
 from lowkey.training.world import ALONE
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

@@ -55,10 +55,10 @@ def compare(
 
     By default: plain training, Output Decay, label smoothing and stochastic depth.
     """
+    from lowkey.config.settings import read_recipe, to_settings
     from lowkey.studies.comparison import plan_comparison
     from lowkey.studies.execution import run_study
     from lowkey.studies.workers import Worker
-    from lowkey.training.settings import read_recipe, to_settings
 
     worker, shared = Worker(), to_settings(flags)
     given = (read_recipe(recipe) if recipe else {}) | shared

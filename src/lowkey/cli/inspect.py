@@ -19,14 +19,14 @@ def inspect(
     label_column: LabelColumn = "",
 ) -> None:
     """Show what training would see: classes, counts, splits, unreadable files, duplicates."""
+    from lowkey.config.recipes import choose_config, view_of
     from lowkey.data.inspection import inspect_dataset
     from lowkey.data.loading import load_images
     from lowkey.data.sources import open_source
-    from lowkey.training.planning import plan, view_of
 
     source = open_source(data, path_column=path_column, label_column=label_column)
     # Training's own view, so that it finds the same duplicates, and the cache warm.
-    view = view_of(plan(source, None, {}), source)
+    view = view_of(choose_config(source, None, {}), source)
     found = {
         "data": source.location,
         "labels": source.origin,

@@ -25,8 +25,8 @@ def observe(
     device: Device = "auto",
 ) -> None:
     """Plot the size and spread of pretrained models' outputs against their accuracy."""
+    from lowkey.papers import observe as study
     from lowkey.report.page import write_report
-    from lowkey.studies import observe as study
 
     folder = study.observe(models, data, out, device=device, per_class=per_class)
     console.say(f"Report: {write_report([folder])}")

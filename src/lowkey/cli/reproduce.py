@@ -10,7 +10,7 @@ from lowkey import console
 from lowkey.cli.compare import Jobs, Out, Ray
 from lowkey.cli.flags import Device
 from lowkey.errors import UsageError, unknown
-from lowkey.studies.catalogue import FIGURE1, titles
+from lowkey.papers.catalogue import FIGURE1, titles
 
 
 def reproduce(
@@ -50,13 +50,13 @@ def reproduce(
     if name not in titles():
         raise unknown("experiment", name, titles())
 
-    from lowkey.studies.datasets import locate
-    from lowkey.studies.estimates import show_dry_run
+    from lowkey.config.settings import to_settings
+    from lowkey.papers.datasets import locate
+    from lowkey.papers.estimates import show_dry_run
+    from lowkey.papers.experiments import plan_reproduction, select_rows
+    from lowkey.papers.reduction import Reduction
     from lowkey.studies.execution import run_study
-    from lowkey.studies.papers import plan_reproduction, select_rows
-    from lowkey.studies.reduction import Reduction
     from lowkey.studies.workers import Worker
-    from lowkey.training.settings import to_settings
 
     reduction = Reduction.parse(reduce)
     if name == FIGURE1:
@@ -92,8 +92,8 @@ def reproduce(
 def _figure1(
     data: str, models: list[str], per_class: int, device: str, out: Path | None, dry_run: bool
 ) -> None:
-    from lowkey.studies.estimates import show_figure1_dry_run
-    from lowkey.studies.observe import reproduce_figure1
+    from lowkey.papers.estimates import show_figure1_dry_run
+    from lowkey.papers.observe import reproduce_figure1
 
     if dry_run:
         show_figure1_dry_run(models, per_class, device)

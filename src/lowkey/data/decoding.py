@@ -23,16 +23,14 @@ from lowkey.data.pictures import (
     upright_turn,
 )
 from lowkey.data.view import View
-from lowkey.data.walking import is_image_name, walk
-from lowkey.errors import UsageError
 from lowkey.threads import map_in_threads
 
 __all__ = [
     "Picture",
     "UnreadableImageError",
     "decode_batches",
-    "image_files",
     "map_pictures",
+    "map_whole",
     "to_pixels",
     "to_whole",
 ]
@@ -91,17 +89,18 @@ def decode_batches(
         yield torch.from_numpy(batch).permute(0, 3, 1, 2), errors
 
 
-def image_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """The named files, and the images anywhere under the named folders, each folder sorted."""
-    files: list[Path] = []
-    for path in map(Path, paths):
-        if path.is_dir():
-            files += [path / name for name in walk(path) if is_image_name(name)]
-        elif path.exists() or path.is_symlink():
-            files.append(path)
-        else:
-            raise UsageError(f"{path} does not exist.")
-    return files
+def map_whole(
+    function: Callable[[Image.Image], R], pictures: Iterable[Picture | UnreadableImageError]
+) -> Iterator[R | None]:
+    """`function` of each picture at its full size, in sRGB; None for one that cannot be read."""
+
+    def attempt(picture: Picture | UnreadableImageError) -> R | None:
+        with suppress(UnreadableImageError), opened(picture) as source:
+            image = _upright(source, 1, is_callers=source is picture)
+            return function(in_srgb(image, source.info.get("icc_profile")).convert("RGB"))
+        return None
+
+    return _in_threads(attempt, pictures)
 
 
 def _decode(picture: Picture | UnreadableImageError, view: View, whole: bool) -> Pixels:
@@ -116,13 +115,7 @@ def _decode(picture: Picture | UnreadableImageError, view: View, whole: bool) ->
         if factor > 1 and source is not picture and source.format in _JPEG:
             source.draft(None, (source.width // factor, source.height // factor))
             factor //= min(factor, 8)  # the decoder's share of the averaging
-        with _loading if source is picture else nullcontext():
-            source.load()
-        image = opaque(source)
-        if factor > 1:
-            image = image.reduce(factor)
-        if (turn := upright_turn(source)) is not None:
-            image = image.transpose(turn)
+        image = _upright(source, factor, is_callers=source is picture)
         size, box = (_whole_size(image, view), None) if whole else _size_and_box(image, view)
         if size != image.size or box not in (None, (0, 0, *size)):
             image = image.resize(size, Image.Resampling[view.interpolation.upper()], box)
@@ -133,6 +126,17 @@ def _decode(picture: Picture | UnreadableImageError, view: View, whole: bool) ->
             inside, image = image, Image.new(mode, (view.width, view.height), view.border)
             image.paste(inside, ((view.width - size[0]) // 2, (view.height - size[1]) // 2))
         return np.array(image).reshape(image.height, image.width, view.channels)
+
+
+def _upright(source: Image.Image, factor: int, is_callers: bool) -> Image.Image:
+    """The picture loaded, made opaque, averaged down by `factor` and turned."""
+    with _loading if is_callers else nullcontext():
+        source.load()
+    image = opaque(source)
+    if factor > 1:
+        image = image.reduce(factor)
+    turn = upright_turn(source)
+    return image if turn is None else image.transpose(turn)
 
 
 def _whole_size(image: Image.Image, view: View) -> tuple[int, int]:

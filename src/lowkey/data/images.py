@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowkey.data.augment_geometry import send
 from lowkey.data.cache import CachedImages
 from lowkey.data.packs import Keys
 from lowkey.data.view import View
+from lowkey.devices import send
 from lowkey.threads import map_in_threads
 
 _STATISTICS_BYTES = 2**24  # of pixels that the mean and deviation are taken from

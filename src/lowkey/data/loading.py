@@ -14,7 +14,7 @@ from lowkey.console import note
 from lowkey.data.cache import CachedImages, content_keys
 from lowkey.data.eviction import Lease, explaining_disk_errors, make_room
 from lowkey.data.images import ImageSet, Store
-from lowkey.data.listing import UNLABELLED, Listing, Rows, class_name, digest, some
+from lowkey.data.listing import UNLABELLED, Listing, Rows, class_key, digest, some
 from lowkey.data.sources import Source
 from lowkey.data.view import View
 from lowkey.errors import UsageError
@@ -43,8 +43,8 @@ class Dataset:
 
     def with_classes(self, names: Sequence[str]) -> "Dataset":
         """The same images, with labels that are positions in `names`."""
-        position = {class_name(name): index for index, name in enumerate(names)}
-        table = torch.tensor([position.get(name, -1) for name in self.classes])
+        position = {class_key(name): index for index, name in enumerate(names)}
+        table = torch.tensor([position.get(class_key(name), -1) for name in self.classes])
         used = torch.cat([images.labels for images in self.splits.values()]).unique().tolist()
         if unknown := [self.classes[label] for label in used if table[label] < 0]:
             raise UsageError(

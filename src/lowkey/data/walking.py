@@ -86,10 +86,6 @@ class Folder:
         return any(folder.resolve().is_relative_to(target) for folder in way)
 
 
-def walk(folder: Path) -> Iterator[str]:
-    return Folder(folder).walk()
-
-
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()

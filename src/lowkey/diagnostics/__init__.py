@@ -1,9 +1,7 @@
 """The analyses of the report, for any model or its logits."""
 
-from lowkey.diagnostics.curve import fit_calibrator
-from lowkey.diagnostics.features import classifier_features, feature_plane
-from lowkey.diagnostics.layers import active_units, weight_histograms
-from lowkey.diagnostics.metrics import (
+from lowkey.audit.curve import fit_calibrator
+from lowkey.audit.metrics import (
     accuracy_interval,
     class_scores,
     confusion_matrix,
@@ -12,6 +10,8 @@ from lowkey.diagnostics.metrics import (
     reliability,
     score,
 )
+from lowkey.diagnostics.features import classifier_features, feature_plane
+from lowkey.diagnostics.layers import active_units, weight_histograms
 from lowkey.diagnostics.outputs import OutputStatistics, output_statistics
 
 __all__ = [

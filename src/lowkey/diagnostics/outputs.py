@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lowkey.diagnostics.metrics import in_chunks
+from lowkey.audit.metrics import in_chunks
 
 _NAMES = ("mean_output", "mean_abs_output", "true_output", "other_output", "output_std")
 

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import torch
 
-from lowkey.console import counted
-from lowkey.diagnostics.metrics import (
+from lowkey.audit.metrics import (
     ECE_BINS,
     Outcomes,
     accuracy_interval,
     reliability,
 )
+from lowkey.console import counted
 from lowkey.report.blocks import Finding, Table
-from lowkey.report.reading import HeldOut, Subject, scored
+from lowkey.report.reading import HeldOut, ShownRun, scored
 
 SURE = 0.9
 CLOSE_ENOUGH = 0.03  # an ECE below this matters to few uses
@@ -21,26 +21,28 @@ FEW_IMAGES = 30
 GOOD, TRUST, NEXT = "How good is it?", "Can its confidence be trusted?", "What to look at next"
 
 
-def run_findings(subject: Subject) -> list[Finding]:
-    held_out = subject.held_out
+def run_findings(shown_run: ShownRun) -> list[Finding]:
+    held_out = shown_run.held_out
     if held_out is None:
         return [
             Finding(GOOD, ["Not known: no images were held out from training."]),
             Finding(TRUST, ["Not known. No temperature could be fitted without held-out images."]),
-            Finding(NEXT, ["Score it on new images with lowkey evaluate.", *_data_advice(subject)]),
+            Finding(
+                NEXT, ["Score it on new images with lowkey evaluate.", *_data_advice(shown_run)]
+            ),
         ]
-    advice = [*_worst_confusion(subject, held_out), *_data_advice(subject)]
+    advice = [*_worst_confusion(shown_run, held_out), *_data_advice(shown_run)]
     return [
-        _quality(subject, held_out),
-        _trust(subject, held_out),
+        _quality(shown_run, held_out),
+        _trust(shown_run, held_out),
         Finding(NEXT, advice or ["Try it on images from where it will be used: lowkey evaluate."]),
     ]
 
 
-def _label_doubt(subject: Subject, held_out: HeldOut) -> str:
+def _label_doubt(shown_run: ShownRun, held_out: HeldOut) -> str:
     """Why the held-out labels may be wrong, or nothing if there is no sign of that."""
-    rate = subject.summary["noise_rate"]
-    if subject.run.config["data"]["label_noise"] != "off":
+    rate = shown_run.summary["noise_rate"]
+    if shown_run.run.config["data"]["label_noise"] != "off":
         return "Noise was injected into these labels" if held_out.split == "val" else ""
     if not rate:
         return ""
@@ -49,10 +51,10 @@ def _label_doubt(subject: Subject, held_out: HeldOut) -> str:
     return f"About {rate:.0%} of the validation labels look wrong, and the test labels may be alike"
 
 
-def _quality(subject: Subject, held_out: HeldOut) -> Finding:
+def _quality(shown_run: ShownRun, held_out: HeldOut) -> Finding:
     count, right = len(held_out.labels), int(held_out.scaled.correct.sum())
     low, high = accuracy_interval(right / count, count)
-    doubt = _label_doubt(subject, held_out)
+    doubt = _label_doubt(shown_run, held_out)
     verb = "agrees with the label on" if doubt else "is right on"
     commonest = int(held_out.labels.bincount().max()) / count
     sentences = [
@@ -66,17 +68,17 @@ def _quality(subject: Subject, held_out: HeldOut) -> Finding:
         sentences.append(f"{doubt}. Wrong labels make a good model look worse than it is.")
     if held_out.split == "val":
         sentences.append("There was no test split.")
-        if subject.summary["mode"] == "head" or subject.run.config["train"]["select"] == "best":
+        if shown_run.summary["mode"] == "head" or shown_run.run.config["train"]["select"] == "best":
             sentences.append("These images also helped to choose the model, which flatters it.")
     unit = "agreement with the labels" if doubt else f"{held_out.name} accuracy"
     return Finding(GOOD, sentences, f"{right / count:.1%}", unit)
 
 
-def _trust(subject: Subject, held_out: HeldOut) -> Finding:
+def _trust(shown_run: ShownRun, held_out: HeldOut) -> Finding:
     result = held_out.scaled
     ece, chance = result.score()["ece"], _chance_ece(result)
     confidence, accuracy = float(result.confidence.mean()), float(result.correct.double().mean())
-    doubt = _label_doubt(subject, held_out)
+    doubt = _label_doubt(shown_run, held_out)
     if doubt and (held_out.split == "val" or ece > CLOSE_ENOUGH):
         verdict = "These labels cannot tell: against wrong ones, a sound model looks too sure."
     elif len(result.correct) < FEW_IMAGES or (ece <= chance and chance > 2 * CLOSE_ENOUGH):
@@ -100,7 +102,7 @@ def _trust(subject: Subject, held_out: HeldOut) -> Finding:
             f"It is at least {SURE:.0%} sure of {counted(len(sure), 'image')}, "
             f"and matches the label on {int(sure.sum()):,} of them."
         )
-    if held_out.split == "val" and subject.summary["temperature"] != 1:
+    if held_out.split == "val" and shown_run.summary["temperature"] != 1:
         sentences.append("Its temperature was fitted on these same images.")
     return Finding(TRUST, sentences, f"{100 * ece:.1f} points", "calibration error (ECE)")
 
@@ -117,8 +119,8 @@ def _chance_ece(result: Outcomes) -> float:
     return (mean + 2 * math.sqrt((1 - 2 / math.pi) * float(variances.sum()))) / len(result.correct)
 
 
-def _worst_confusion(subject: Subject, held_out: HeldOut) -> list[str]:
-    classes, confusions = subject.classes, held_out.confusions()
+def _worst_confusion(shown_run: ShownRun, held_out: HeldOut) -> list[str]:
+    classes, confusions = shown_run.classes, held_out.confusions()
     totals = held_out.labels.bincount(minlength=len(classes))
     sentences = []
     for (label, predicted), count in confusions[:1]:
@@ -133,19 +135,19 @@ def _worst_confusion(subject: Subject, held_out: HeldOut) -> list[str]:
     return sentences
 
 
-def _data_advice(subject: Subject) -> list[str]:
+def _data_advice(shown_run: ShownRun) -> list[str]:
     sentences = []
-    if count := subject.summary["suspect_count"]:
+    if count := shown_run.summary["suspect_count"]:
         sentences.append(
             f"Check {counted(count, 'training label')} that may be wrong: suspects.csv."
         )
-    if count := len(subject.summary["skipped"]):
+    if count := len(shown_run.summary["skipped"]):
         sentences.append(f"{counted(count, 'file')} could not be used: lowkey inspect says why.")
     return sentences
 
 
-def comparison_findings(subjects: Sequence[Subject]) -> list[Finding]:
-    runs = scored(subjects)
+def comparison_findings(shown_runs: Sequence[ShownRun]) -> list[Finding]:
+    runs = scored(shown_runs)
     advice = Finding(
         NEXT,
         [
@@ -156,7 +158,7 @@ def comparison_findings(subjects: Sequence[Subject]) -> list[Finding]:
     if len(runs) < 2 or not all(_same_images(runs[0], run) for run in runs):
         reason = "The runs were not scored on the same images, so their scores do not rank them."
         return [Finding("Which is best?", [reason]), advice]
-    scores = [(subject.label, held_out.scaled.score()) for subject, held_out in runs]
+    scores = [(shown_run.label, held_out.scaled.score()) for shown_run, held_out in runs]
     (first, best), (second, runner_up) = sorted(scores, key=lambda s: -s[1]["accuracy"])[:2]
     (closest, low), *_, (farthest, high) = sorted(scores, key=lambda s: s[1]["ece"])
     bounds = accuracy_interval(best["accuracy"], best["count"])
@@ -179,7 +181,7 @@ def comparison_findings(subjects: Sequence[Subject]) -> list[Finding]:
     ]
 
 
-def _same_images(one: tuple[Subject, HeldOut], other: tuple[Subject, HeldOut]) -> bool:
+def _same_images(one: tuple[ShownRun, HeldOut], other: tuple[ShownRun, HeldOut]) -> bool:
     return (
         one[0].classes == other[0].classes
         and one[1].names == other[1].names
@@ -187,12 +189,12 @@ def _same_images(one: tuple[Subject, HeldOut], other: tuple[Subject, HeldOut]) -
     )
 
 
-def run_table(subjects: Sequence[Subject]) -> Table:
+def run_table(shown_runs: Sequence[ShownRun]) -> Table:
     header = ["Run", "Accuracy", "Scored on", "Mean |output|", "Model", "Output Decay β", "Depth"]
     header += ["Selected epoch", "Training"]
     rows = []
-    for subject in subjects:
-        summary, held_out = subject.summary, subject.held_out
+    for shown_run in shown_runs:
+        summary, held_out = shown_run.summary, shown_run.held_out
         scores = ["–", "nothing", "–"]
         if held_out:
             scores = [
@@ -202,12 +204,14 @@ def run_table(subjects: Sequence[Subject]) -> Table:
             ]
         rows.append(
             [
-                subject.label,
+                shown_run.label,
                 *scores,
                 summary["model"].removeprefix("timm/"),
                 f"{summary['output_decay']:.3g}" if summary["output_decay"] else "off",
                 summary["depth"]["schedule"] if summary["depth"] else "constant",
-                f"{summary['selected_epoch']} of {len(subject.epochs)}" if subject.epochs else "–",
+                f"{summary['selected_epoch']} of {len(shown_run.epochs)}"
+                if shown_run.epochs
+                else "–",
                 f"{summary['train_seconds']:,.1f} s",
             ]
         )

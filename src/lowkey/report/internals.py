@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from lowkey.console import counted
 from lowkey.report.blocks import Block, Chart, LeftOut
 from lowkey.report.canvas import WIDTH, canvas, class_labels, series, whole_numbers
-from lowkey.report.reading import NO_HELD_OUT, Subject, legend_of
+from lowkey.report.reading import NO_HELD_OUT, ShownRun, legend_of
 
 LAYERS = {
     "early": "Early convolution",
@@ -22,53 +22,55 @@ MAX_BARS = 16  # along each side
 NOT_RECORDED = "The run's folder does not record them."
 
 
-def internal_blocks(subjects: Sequence[Subject]) -> Iterator[Block]:
-    yield from _weight_blocks(subjects)
+def internal_blocks(shown_runs: Sequence[ShownRun]) -> Iterator[Block]:
+    yield from _weight_blocks(shown_runs)
     for key, title, draw in (
         ("active_units", "Active units", _units),
         ("features", "Features", _plane),
     ):
-        for subject in subjects:
-            missing = NOT_RECORDED if subject.held_out else NO_HELD_OUT
-            found = subject.evidence.get(key, missing)
+        for shown_run in shown_runs:
+            missing = NOT_RECORDED if shown_run.held_out else NO_HELD_OUT
+            found = shown_run.exhibits.get(key, missing)
             if isinstance(found, str):
-                yield LeftOut(subject.titled(title), found)
+                yield LeftOut(shown_run.titled(title), found)
             else:
-                yield draw(subject, found)
+                yield draw(shown_run, found)
 
 
-def _weight_blocks(subjects: Sequence[Subject]) -> Iterator[Block]:
+def _weight_blocks(shown_runs: Sequence[ShownRun]) -> Iterator[Block]:
     recorded = []
-    for subject in subjects:
-        layers = subject.evidence.get("weights", NOT_RECORDED)
+    for shown_run in shown_runs:
+        layers = shown_run.exhibits.get("weights", NOT_RECORDED)
         if isinstance(layers, str):
-            yield LeftOut(subject.titled("Weights"), layers)
+            yield LeftOut(shown_run.titled("Weights"), layers)
             continue
-        recorded.append((subject, layers))
+        recorded.append((shown_run, layers))
         if "early" not in layers:
             reason = "The model is not built of convolutions."
-            yield LeftOut(subject.titled("Weights of convolutions"), reason)
+            yield LeftOut(shown_run.titled("Weights of convolutions"), reason)
     for role in LAYERS:
-        if runs := [(subject, layers[role]) for subject, layers in recorded if role in layers]:
+        if runs := [(shown_run, layers[role]) for shown_run, layers in recorded if role in layers]:
             yield _weights(role, runs)
 
 
-def _weights(role: str, runs: Sequence[tuple[Subject, dict[str, Any]]]) -> Chart:
-    figure, axes = canvas("Weight", "Density", legend_of([subject for subject, _ in runs]))
-    for subject, histogram in runs:
+def _weights(role: str, runs: Sequence[tuple[ShownRun, dict[str, Any]]]) -> Chart:
+    figure, axes = canvas("Weight", "Density", legend_of([shown_run for shown_run, _ in runs]))
+    for shown_run, histogram in runs:
         edges, counts = np.array(histogram["edges"]), np.array(histogram["counts"])
         density = counts / counts.sum() / np.diff(edges)
-        axes.stairs(density, edges, color=subject.style["color"], fill=subject.alone, linewidth=1.3)
-        if not subject.alone:
+        axes.stairs(
+            density, edges, color=shown_run.style["color"], fill=shown_run.alone, linewidth=1.3
+        )
+        if not shown_run.alone:
             peak = density.argmax()
-            axes.plot(edges[peak : peak + 2].mean(), density[peak], **subject.style)
+            axes.plot(edges[peak : peak + 2].mean(), density[peak], **shown_run.style)
     spreads, largest = (", ".join(f"{h[key]:.3g}" for _, h in runs) for key in ("std", "largest"))
     layers = ", ".join(dict.fromkeys(histogram["layer"] for _, histogram in runs))
     caption = f"Layer {layers}. Standard deviation: {spreads}. Largest magnitude: {largest}."
     return Chart(f"weights-{role}", f"Weights: {LAYERS[role].lower()}", caption, figure)
 
 
-def _units(subject: Subject, units: dict[str, Any]) -> Chart:
+def _units(shown_run: ShownRun, units: dict[str, Any]) -> Chart:
     counts, channels = torch.tensor(units["counts"]), units["channels"]
     height, width = counts.shape
     rows, columns = min(height, MAX_BARS), min(width, MAX_BARS)
@@ -77,7 +79,7 @@ def _units(subject: Subject, units: dict[str, Any]) -> Chart:
     y, x = np.indices((rows, columns)).reshape(2, -1)
     figure = Figure((WIDTH, 3.2))
     axes: Any = figure.add_axes((0, 0.08, 0.92, 0.95), projection="3d")
-    colour = subject.style["color"]
+    colour = shown_run.style["color"]
     axes.bar3d(0.6 + x * dx, 0.6 + y * dy, 0, 0.8 * dx, 0.8 * dy, bars, color=colour)
     axes.set(xlabel="Column", ylabel="Row", zlabel="Active channels", zlim=(0, channels))
     for axis in (axes.xaxis, axes.yaxis, axes.zaxis):
@@ -88,14 +90,14 @@ def _units(subject: Subject, units: dict[str, Any]) -> Chart:
         f"{active:,.0f} of the last feature map's {total:,} units are above 0 "
         f"({active / total:.0%}), averaged over {counted(units['images'], 'image')}."
     )
-    return Chart(subject.named("active-units"), subject.titled("Active units"), caption, figure)
+    return Chart(shown_run.named("active-units"), shown_run.titled("Active units"), caption, figure)
 
 
-def _plane(subject: Subject, plane: dict[str, Any]) -> Chart:
+def _plane(shown_run: ShownRun, plane: dict[str, Any]) -> Chart:
     points, labels = np.array(plane["points"]), np.array(plane["labels"])
     classes, flat = np.unique(labels), points.shape[1] == 1
     styles = [{**series(index), "linestyle": ""} for index in range(len(classes))]
-    legend = list(zip(class_labels(subject.classes, classes.tolist(), 1.5), styles, strict=True))
+    legend = list(zip(class_labels(shown_run.classes, classes.tolist(), 1.5), styles, strict=True))
     axis = "Projected axis" if plane["projected"] else "Unit"
     figure, axes = canvas(f"{axis} 1", "Images" if flat else f"{axis} 2", legend)
     for label, style in zip(classes, styles, strict=True):
@@ -116,4 +118,4 @@ def _plane(subject: Subject, plane: dict[str, Any]) -> Chart:
         f"Distance between classes: {plane['between']:.3g}."
     )
     title = "Features, projected" if plane["projected"] else "Two-unit features"
-    return Chart(subject.named("features"), subject.titled(title), caption, figure)
+    return Chart(shown_run.named("features"), shown_run.titled(title), caption, figure)

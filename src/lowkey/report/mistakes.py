@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from matplotlib.colors import LogNorm
 
-from lowkey.diagnostics.metrics import ClassScores, class_scores, confusion_matrix
+from lowkey.audit.metrics import ClassScores, class_scores, confusion_matrix
 from lowkey.report.blocks import Block, Chart, Gallery, LeftOut, Table, Thumbnail
 from lowkey.report.canvas import (
     INK,
@@ -21,36 +21,36 @@ from lowkey.report.canvas import (
     series,
 )
 from lowkey.report.privacy import shown_name
-from lowkey.report.reading import NO_HELD_OUT, HeldOut, Subject, scored
+from lowkey.report.reading import NO_HELD_OUT, HeldOut, ShownRun, scored
 
 NAMED_CLASSES = 12  # as many as a phone can show
 OVERVIEW_CELLS = 100
 PAGE_THUMBNAILS = 24
 
 
-def mistake_blocks(subjects: Sequence[Subject]) -> Iterator[Block]:
+def mistake_blocks(shown_runs: Sequence[ShownRun]) -> Iterator[Block]:
     tables = []
-    for subject, held_out in scored(subjects):
-        predicted, classes = held_out.scaled.predicted, len(subject.classes)
+    for shown_run, held_out in scored(shown_runs):
+        predicted, classes = held_out.scaled.predicted, len(shown_run.classes)
         scores = class_scores(predicted, held_out.labels, classes)
         weakest = scores.f1.nan_to_num(2).argsort(stable=True).tolist()
-        yield _confusion(subject, held_out)
+        yield _confusion(shown_run, held_out)
         if classes > NAMED_CLASSES:
-            yield _overview(subject, held_out)
-        yield _class_chart(subject, scores, weakest[:NAMED_CLASSES])
-        tables.append(_class_table(subject, scores, weakest))
+            yield _overview(shown_run, held_out)
+        yield _class_chart(shown_run, scores, weakest[:NAMED_CLASSES])
+        tables.append(_class_table(shown_run, scores, weakest))
     yield from tables
-    for subject in subjects:
-        gallery = partial(_gallery, subject, PAGE_THUMBNAILS // (2 * len(subjects)))
-        if subject.held_out:
+    for shown_run in shown_runs:
+        gallery = partial(_gallery, shown_run, PAGE_THUMBNAILS // (2 * len(shown_runs)))
+        if shown_run.held_out:
             yield gallery("mistakes", "Most confident mistakes", "It made no mistake.")
         else:
-            yield LeftOut(subject.titled("Confusion matrix, class scores, mistakes"), NO_HELD_OUT)
+            yield LeftOut(shown_run.titled("Confusion matrix, class scores, mistakes"), NO_HELD_OUT)
         yield gallery("suspects", "Likely wrong training labels", "No label looks wrong.")
 
 
-def _confusion(subject: Subject, held_out: HeldOut) -> Chart:
-    classes = len(subject.classes)
+def _confusion(shown_run: ShownRun, held_out: HeldOut) -> Chart:
+    classes = len(shown_run.classes)
     shown = list(range(classes))
     if classes > NAMED_CLASSES:
         confused = [index for pair, _ in held_out.confusions() for index in pair]
@@ -61,7 +61,7 @@ def _confusion(subject: Subject, held_out: HeldOut) -> Chart:
         place[held_out.scaled.predicted], place[held_out.labels], len(shown) + 1
     )
     shares = (100 * counts / counts.sum(1, keepdim=True).clamp(1))[:-1, :-1].numpy()
-    names = class_labels(subject.classes, shown, 1.05)
+    names = class_labels(shown_run.classes, shown, 1.05)
     margin = margin_for(names)
     side = min(3.0, WIDTH - margin - RIGHT)
     upright = margin - margin_for([""]) < 0.9 * side / len(shown)
@@ -85,12 +85,14 @@ def _confusion(subject: Subject, held_out: HeldOut) -> Chart:
     caption = "Where the images of each label went, in percent of the row."
     if len(shown) < classes:
         caption += f" These are the {len(shown)} most confused of {classes:,} classes."
-    return Chart(subject.named("confusion"), subject.titled("Confusion matrix"), caption, figure)
+    return Chart(
+        shown_run.named("confusion"), shown_run.titled("Confusion matrix"), caption, figure
+    )
 
 
-def _overview(subject: Subject, held_out: HeldOut) -> Chart:
-    block = math.ceil(len(subject.classes) / OVERVIEW_CELLS)
-    side = math.ceil(len(subject.classes) / block)
+def _overview(shown_run: ShownRun, held_out: HeldOut) -> Chart:
+    block = math.ceil(len(shown_run.classes) / OVERVIEW_CELLS)
+    side = math.ceil(len(shown_run.classes) / block)
     cells = confusion_matrix(
         held_out.scaled.predicted // block, held_out.labels // block, side
     ).numpy()
@@ -104,12 +106,12 @@ def _overview(subject: Subject, held_out: HeldOut) -> Chart:
     caption = "All classes, numbered as in the table of class scores."
     if block > 1:
         caption += f" A cell sums {block} × {block} of them."
-    title = subject.titled("The whole confusion matrix")
-    return Chart(subject.named("confusion-overview"), title, caption, figure)
+    title = shown_run.titled("The whole confusion matrix")
+    return Chart(shown_run.named("confusion-overview"), title, caption, figure)
 
 
-def _class_chart(subject: Subject, scores: ClassScores, shown: list[int]) -> Chart:
-    names = class_labels(subject.classes, shown, 1.5)
+def _class_chart(shown_run: ShownRun, scores: ClassScores, shown: list[int]) -> Chart:
+    names = class_labels(shown_run.classes, shown, 1.5)
     styles = [{**series(index), "linestyle": "", "markersize": 7 - 2 * index} for index in (0, 1)]
     legend = list(zip(["Recall", "Precision"], styles, strict=True))
     height = 0.5 + 0.22 * len(shown)
@@ -120,14 +122,14 @@ def _class_chart(subject: Subject, scores: ClassScores, shown: list[int]) -> Cha
     axes.set(xlim=(-4, 100), ylim=(len(shown) - 0.5, -0.5))
     caption = "Recall: how many of a class it finds. Precision: how often that answer is right."
     title = "Classes, weakest first" if len(shown) == len(scores.f1) else "The weakest classes"
-    return Chart(subject.named("class-scores"), subject.titled(title), caption, figure)
+    return Chart(shown_run.named("class-scores"), shown_run.titled(title), caption, figure)
 
 
-def _class_table(subject: Subject, scores: ClassScores, order: list[int]) -> Table:
+def _class_table(shown_run: ShownRun, scores: ClassScores, order: list[int]) -> Table:
     images, *shares = (column.tolist() for column in scores)
     rows = [
         [
-            subject.classes[index],
+            shown_run.classes[index],
             str(index),
             f"{images[index]:,}",
             *("–" if math.isnan(share[index]) else f"{share[index]:.1%}" for share in shares),
@@ -135,17 +137,19 @@ def _class_table(subject: Subject, scores: ClassScores, order: list[int]) -> Tab
         for index in order
     ]
     header = ["Class", "Number", "Images", "Precision", "Recall", "F1"]
-    return Table(subject.titled("Scores of every class"), header, rows, folded=True)
+    return Table(shown_run.titled("Scores of every class"), header, rows, folded=True)
 
 
-def _gallery(subject: Subject, most: int, key: str, title: str, if_empty: str) -> Gallery | LeftOut:
-    title = subject.titled(title)
-    exhibits = subject.evidence.get(key, "The run's folder holds no such pictures.") or if_empty
+def _gallery(
+    shown_run: ShownRun, most: int, key: str, title: str, if_empty: str
+) -> Gallery | LeftOut:
+    title = shown_run.titled(title)
+    exhibits = shown_run.exhibits.get(key, "The run's folder holds no such pictures.") or if_empty
     if isinstance(exhibits, str):
         return LeftOut(title, exhibits)
     thumbnails = []
     for exhibit in exhibits[:most]:
-        label, predicted = (subject.classes[exhibit[role]] for role in ("label", "predicted"))
+        label, predicted = (shown_run.classes[exhibit[role]] for role in ("label", "predicted"))
         sureness = f", {exhibit['confidence']:.0%}" if "confidence" in exhibit else ""
         lines = [f"Label: {label}", f"Model: {predicted}{sureness}"]
         thumbnails.append(Thumbnail(exhibit["jpeg"], shown_name(exhibit["name"]), lines))
@@ -153,4 +157,4 @@ def _gallery(subject: Subject, most: int, key: str, title: str, if_empty: str) -
         "mistakes": "Held-out images, as the model saw them. Some may be the label's mistake.",
         "suspects": "The first rows of suspects.csv. Some will be hard images, rightly labelled.",
     }
-    return Gallery(title, note[key], thumbnails, folded=not subject.alone)
+    return Gallery(title, note[key], thumbnails, folded=not shown_run.alone)

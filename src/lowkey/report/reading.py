@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from lowkey.diagnostics.metrics import Outcomes, outcomes
+from lowkey.audit.metrics import Outcomes, outcomes
 from lowkey.diagnostics.outputs import output_statistics
 from lowkey.errors import UsageError, resume_command
 from lowkey.report.canvas import COLOURS, Legend, series
 from lowkey.report.privacy import from_home, without_folders
-from lowkey.runs.evidence import load_evidence
+from lowkey.runs.exhibits import load_exhibits
 from lowkey.runs.folder import STUDY, Run, read_json
 
 MAX_OVERLAID = len(COLOURS)
@@ -43,7 +43,7 @@ class HeldOut:
         return Counter(pair for pair in pairs if pair[0] != pair[1]).most_common()
 
 
-class Subject:
+class ShownRun:
     """A finished run, with its name and its colour on the page."""
 
     def __init__(self, path: Path, label: str, index: int, alone: bool) -> None:
@@ -53,7 +53,7 @@ class Subject:
         self.summary: dict[str, Any] = self.run.summary
         self.epochs: list[dict[str, Any]] = self.run.metrics
         self.classes: list[str] = self.summary["classes"]
-        self.evidence = load_evidence(path)
+        self.exhibits = load_exhibits(path)
 
     @cached_property
     def held_out(self) -> HeldOut | None:
@@ -81,7 +81,7 @@ class Study:
     results: dict[str, Any]
 
 
-def read_folders(paths: Sequence[Path]) -> tuple[list[Study], list[Subject], int]:
+def read_folders(paths: Sequence[Path]) -> tuple[list[Study], list[ShownRun], int]:
     """The studies, the runs to overlay, and how many more runs there was no colour for.
 
     The first run of each arm stands for the arm.
@@ -104,11 +104,11 @@ def read_folders(paths: Sequence[Path]) -> tuple[list[Study], list[Subject], int
         arms = [arm for arm in studies[-1].results["arms"] if arm["runs"]]
         for arm in arms:  # groups may share a baseline's runs
             runs.setdefault(path / arm["runs"][0], prefix + arm_label(arm))
-    subjects = [
-        Subject(*run, index, len(runs) == 1)
+    shown_runs = [
+        ShownRun(*run, index, len(runs) == 1)
         for index, run in enumerate([*runs.items()][:MAX_OVERLAID])
     ]
-    return studies, subjects, len(runs) - len(subjects)
+    return studies, shown_runs, len(runs) - len(shown_runs)
 
 
 def arm_label(arm: dict[str, Any]) -> str:
@@ -125,9 +125,9 @@ def _distinct_names(paths: Sequence[Path]) -> list[str]:
     return ["/".join(each[-depth:]) for each in parts]
 
 
-def legend_of(subjects: Sequence[Subject]) -> Legend:
-    return [(subject.label, subject.style) for subject in subjects if not subject.alone]
+def legend_of(shown_runs: Sequence[ShownRun]) -> Legend:
+    return [(shown_run.label, shown_run.style) for shown_run in shown_runs if not shown_run.alone]
 
 
-def scored(subjects: Sequence[Subject]) -> list[tuple[Subject, HeldOut]]:
-    return [(subject, subject.held_out) for subject in subjects if subject.held_out]
+def scored(shown_runs: Sequence[ShownRun]) -> list[tuple[ShownRun, HeldOut]]:
+    return [(shown_run, shown_run.held_out) for shown_run in shown_runs if shown_run.held_out]

@@ -16,8 +16,11 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from lowkey.accelerate.inference import fast_linear_layers, fold_norms, map_batches
 from lowkey.accelerate.memory import halving, images_that_fit
-from lowkey.data.augment import normalize
+from lowkey.audit.curve import Curve, calibrated, stored_calibration
+from lowkey.audit.metrics import outcomes, score
+from lowkey.augment.pipeline import normalize
 from lowkey.data.decoding import Picture, UnreadableImageError, decode_batches
 from lowkey.data.images import ImageSet
 from lowkey.data.listing import SPLIT_WORDS
@@ -25,12 +28,9 @@ from lowkey.data.loading import load_images
 from lowkey.data.sources import open_source
 from lowkey.data.view import View
 from lowkey.devices import inference_batch_size, keeping_freed_memory, pick_device
-from lowkey.diagnostics.curve import Curve, calibrated, stored_calibration
 from lowkey.diagnostics.layers import convolutions
-from lowkey.diagnostics.metrics import score
 from lowkey.errors import UsageError
 from lowkey.files import write_bytes, write_json
-from lowkey.models.inference import fast_linear_layers, fold_norms, map_batches
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
 from lowkey.runs.folder import MODEL, WEIGHTS, Run, read_json
@@ -110,7 +110,7 @@ class Classifier:
 
     def score(self, logits: Tensor, labels: Tensor) -> dict[str, float]:
         before = {"uncalibrated_ece": score(logits, labels)["ece"]}
-        return score(self.calibrated(logits.double()), labels) | before
+        return outcomes(logits, labels, calibrate=self.calibrated).score() | before
 
     def calibrated(self, logits: Tensor) -> Tensor:
         """From the model's logits to those whose softmax `predict` returns."""
@@ -124,8 +124,12 @@ class Classifier:
     def logits(self, images: ImageSet) -> Tensor:
         """Logits on the CPU, before the temperature."""
         batches = images.batches(self.batch_size)
-        parts = self._map(partial(self._forward, self._folded), batches, len(images))
-        return self._joined(parts).cpu()
+        # Filled in place, since joining the parts would hold every logit twice.
+        logits, end = torch.empty(len(images), len(self.classes)), 0
+        for part in self._map(partial(self._forward, self._folded), batches, len(images)):
+            logits[end : end + len(part)] = part
+            end += len(part)
+        return logits
 
     def logits_in_training(self, images: ImageSet) -> Tensor:
         """Those of the model as it is now, left on the device so that nothing waits for them."""

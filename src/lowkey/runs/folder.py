@@ -17,9 +17,9 @@ import safetensors.torch
 import tomli_w
 from torch import Tensor
 
-from lowkey.diagnostics.curve import calibrated, stored_calibration
+from lowkey.audit.curve import calibrated, stored_calibration
 from lowkey.errors import UsageError, is_out_of_memory, resume_command
-from lowkey.files import write_bytes, write_text
+from lowkey.files import unescaped, write_bytes, write_text
 
 T = TypeVar("T")
 
@@ -97,7 +97,7 @@ class Run:
     def suspects(self) -> list[dict[str, str]]:
         def rows(path: Path) -> list[dict[str, str]]:
             with path.open(encoding="utf-8-sig", newline="") as file:
-                return list(csv.DictReader(file))
+                return [{k: unescaped(v) for k, v in row.items()} for row in csv.DictReader(file)]
 
         return self.read(SUSPECTS, rows)
 

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from lowkey.config.recipes import choose_config
+from lowkey.config.settings import Settings, flatten
 from lowkey.data.sources import Source
 from lowkey.errors import InapplicableError, UsageError, unknown
 from lowkey.studies.plan import Arm, Study, check_size, describe, differing, identify
 from lowkey.studies.variants import Variant, grid, parse_variant, without_idle_details
-from lowkey.training.planning import plan
-from lowkey.training.settings import Settings, flatten
 
 PLAIN = {"loss.output_decay": "off", "loss.label_smoothing": 0.0, "depth.schedule": "off"}
 
@@ -59,7 +59,7 @@ def plan_comparison(
 def _methods(source: Source, recipe: str | None, shared: Settings) -> list[Variant]:
     """Plain training, and each method alone: as the flags or the recipe set it, if they do."""
     others = {k: v for k, v in without_idle_details(shared | PLAIN).items() if k not in PLAIN}
-    given = flatten(plan(source, recipe, others)) | shared
+    given = flatten(choose_config(source, recipe, others)) | shared
 
     def alone(name: str, key: str, usual: object) -> Variant:
         return Variant(name, [PLAIN | {key: usual if given[key] == PLAIN[key] else given[key]}])
@@ -86,7 +86,9 @@ def _plan_group(
     for name, choices in variants:
         try:
             candidates = [
-                flatten(plan(source, recipe, without_idle_details(shared | choice) | choice))
+                flatten(
+                    choose_config(source, recipe, without_idle_details(shared | choice) | choice)
+                )
                 for choice in choices
             ]
         except InapplicableError as reason:

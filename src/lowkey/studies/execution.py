@@ -5,6 +5,8 @@ from contextlib import closing
 from pathlib import Path
 
 from lowkey import console
+from lowkey.config.schema import Config
+from lowkey.config.settings import apply_settings
 from lowkey.errors import Interrupted, UsageError, resume_command
 from lowkey.report.page import write_report
 from lowkey.runs.folder import STUDY, Run, locked, new_folder
@@ -14,9 +16,7 @@ from lowkey.studies.plan import Job, Study, load_study
 from lowkey.studies.processes import local_slots, train_here, train_in_processes
 from lowkey.studies.results import collect
 from lowkey.studies.workers import Outcomes, Worker
-from lowkey.training.config import Config
 from lowkey.training.run import stored_config
-from lowkey.training.settings import apply_settings
 
 
 def run_study(
@@ -64,10 +64,10 @@ def _check_held_out(study: Study, worker: Worker) -> None:
     for arm in study.arms:
         for settings in arm.candidates:
             config = apply_settings(Config(), settings)
-            bench = worker.bench(config.data)
-            if "test" in bench.dataset(config).splits and len(arm.candidates) == 1:
+            inputs = worker.inputs(config.data)
+            if "test" in inputs.dataset(config).splits and len(arm.candidates) == 1:
                 continue
-            if config.model.mode == "head" or bench.splits(config).val:
+            if config.model.mode == "head" or inputs.splits(config).val:
                 continue
             advice = "set data.validation"
             if config.data.validation:
@@ -83,7 +83,7 @@ def _check_data_unchanged(study: Study, folder: Path, worker: Worker) -> None:
     for run in map(Run, folder.glob("runs/*/seed-*/")):
         if not run.started or (config := stored_config(run)).data.source not in sources:
             continue
-        if run.fingerprint != worker.bench(config.data).dataset(config).fingerprint:
+        if run.fingerprint != worker.inputs(config.data).dataset(config).fingerprint:
             raise UsageError(
                 f"{config.data.source} has changed since {run.path} began. "
                 "Restore the data, or choose another --out."
@@ -97,7 +97,7 @@ def _spread(jobs: Sequence[Job], study: Study, folder: Path, ray: str, worker: W
     if ray:
         yield from train_on_cluster(jobs, folder, ray, device, study.jobs or 1)
     elif len(slots := local_slots(device, study.jobs, jobs)) > 1:
-        worker.benches.clear()  # the processes map the same cache; this one needs it no more
+        worker.loaded.clear()  # the processes map the same cache; this one needs it no more
         yield from train_in_processes(jobs, slots)
     else:
         yield from train_here(jobs, slots[0], worker)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowkey.diagnostics.metrics import ECE_BINS, Outcomes, outcomes
-from lowkey.runs.evidence import total_active_units
+from lowkey.audit.metrics import ECE_BINS, Outcomes, outcomes
+from lowkey.runs.exhibits import total_active_units
 from lowkey.runs.folder import Run
 from lowkey.studies.statistics import Measurement
 from lowkey.studies.workers import placements
@@ -35,7 +35,7 @@ def measure(run: Run, numbering: dict[tuple[str, str], int]) -> Measured:
     scored = run.predictions("test") if summary["test"] else val
     if scored:
         images = np.array([numbering.setdefault((split, n), len(numbering)) for n in scored.names])
-        after = outcomes(run.calibrated(scored.logits.double()), scored.labels)
+        after = outcomes(scored.logits, scored.labels, calibrate=run.calibrated)
         tempered = outcomes(scored.logits, scored.labels, summary["temperature"])
         terms = {
             "accuracy": after.correct,

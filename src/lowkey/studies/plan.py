@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from lowkey.config.schema import Config
+from lowkey.config.settings import Settings, apply_settings, flatten
 from lowkey.errors import UsageError
 from lowkey.files import write_json
 from lowkey.runs.folder import STUDY
-from lowkey.training.config import Config
-from lowkey.training.settings import Settings, apply_settings, flatten
 
 FORMAT = 1
 MAX_RUNS = 10_000

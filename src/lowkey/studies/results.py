@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from lowkey.config.settings import Settings
 from lowkey.errors import UsageError
 from lowkey.runs.folder import Run, naming_damage
 from lowkey.studies import wording
@@ -14,7 +15,6 @@ from lowkey.studies.measures import Measured, measure
 from lowkey.studies.plan import FORMAT, Arm, Study, describe, differing, identify
 from lowkey.studies.statistics import holm_intervals, paired_difference
 from lowkey.studies.tables import make_tables
-from lowkey.training.settings import Settings
 
 COMPARED = ("accuracy", "top5_accuracy", "ece", "temperature_ece", "uncalibrated_ece", "seconds")
 _NO_COMPARISON = dict.fromkeys(("difference", "low", "high", "p", "significant"))

@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from lowkey.config.settings import Settings, to_settings
 from lowkey.errors import UsageError
 from lowkey.studies.plan import check_size
-from lowkey.training.settings import Settings, to_settings
 
 # Commas separate values, except in brackets and in a ramp's two rates.
 _VALUE = re.compile(r"\s*(ramp:[^,]*,[^,]*|\[[^\]]*\]|[^,]+)")

@@ -12,14 +12,14 @@ from typing import NamedTuple
 import torch
 
 from lowkey.accelerate.lanes import Lane
+from lowkey.config.schema import Config, DataConfig
+from lowkey.config.settings import Settings, apply_settings
 from lowkey.data.sources import Source, open_source
 from lowkey.errors import InapplicableError, OutOfMemoryError, UsageError
 from lowkey.files import write_json, write_text
 from lowkey.studies.plan import Job
-from lowkey.training.config import Config, DataConfig
+from lowkey.training.inputs import Inputs
 from lowkey.training.run import train_run
-from lowkey.training.settings import Settings, apply_settings
-from lowkey.training.workbench import Workbench
 
 
 class Slot(NamedTuple):
@@ -44,20 +44,20 @@ Outcomes = Generator[tuple[Job, Failure | None], None, None]
 class Worker:
     """Keeps the data that it has loaded from one run to the next."""
 
-    benches: dict[tuple[str, str, str], Workbench] = field(default_factory=dict)
+    loaded: dict[tuple[str, str, str], Inputs] = field(default_factory=dict)
 
     def open(self, data: str | None, settings: Settings) -> Source:
         """Open `data` for planning, and keep it for the runs."""
         if data is None:
             data = settings.get("data.source") or "sample"
-        return self.bench(apply_settings(Config(), settings | {"data.source": data}).data).source
+        return self.inputs(apply_settings(Config(), settings | {"data.source": data}).data).source
 
-    def bench(self, data: DataConfig) -> Workbench:
+    def inputs(self, data: DataConfig) -> Inputs:
         columns = data.path_column, data.label_column
-        if bench := self.benches.get((data.source, *columns)):
-            return bench
+        if inputs := self.loaded.get((data.source, *columns)):
+            return inputs
         source = open_source(data.source, path_column=columns[0], label_column=columns[1])
-        return self.benches.setdefault((source.location, *columns), Workbench(source))
+        return self.loaded.setdefault((source.location, *columns), Inputs(source))
 
     def attempt(self, job: Job, slot: Slot, lane: Lane | None = None) -> Failure | None:
         """Start or resume a run. Only an interruption is raised."""
@@ -66,7 +66,7 @@ class Worker:
             torch.set_num_threads(slot.threads)
             _record_placement(job.folder, slot)
             config = apply_settings(job.config, {"train.device": slot.device})
-            train_run(config, job.folder, self.bench(config.data), lane=lane)
+            train_run(config, job.folder, self.inputs(config.data), lane=lane)
         except (UsageError, OSError) as error:
             inapplicable = isinstance(error, InapplicableError)
             return Failure(str(error), inapplicable, isinstance(error, OutOfMemoryError))

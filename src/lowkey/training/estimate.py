@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 
 from lowkey.accelerate.captured import first_form
+from lowkey.config.schema import Config
+from lowkey.config.settings import apply_settings
 from lowkey.devices import keeping_freed_memory, pick_device, repeatable_kernels, synchronize
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
-from lowkey.training.config import Config
 from lowkey.training.learner import Learner
-from lowkey.training.settings import apply_settings
 from lowkey.training.world import ALONE
 
 CPU_BATCH_PIXELS = 16_384  # a CPU's time is in proportion to the batch, so a small one will do

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lowkey.accelerate.inference import fast_linear_layers
+from lowkey.augment.pipeline import normalize
 from lowkey.console import progress_bar
-from lowkey.data.augment import normalize
 from lowkey.data.eviction import Lease, explaining_disk_errors, make_room
 from lowkey.data.images import ImageSet
 from lowkey.data.listing import Rows
 from lowkey.data.packs import Packs
 from lowkey.devices import inference_batch_size
-from lowkey.models.inference import fast_linear_layers
 
 
 def extract_features(

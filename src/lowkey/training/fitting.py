@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowkey.audit.calibration import Calibration, fit_calibration
+from lowkey.audit.curve import Curve, fit_curve
+from lowkey.audit.suspects import Suspects, suspects_from_logits
+from lowkey.config.schema import Config
 from lowkey.data.images import ImageSet
 from lowkey.data.splits import Splits
 from lowkey.decay import auto_beta
 from lowkey.devices import pick_dtype
-from lowkey.diagnostics.calibration import Calibration, fit_calibration
-from lowkey.diagnostics.curve import Curve, fit_curve
-from lowkey.diagnostics.suspects import Suspects, suspects_from_logits
 from lowkey.models.registry import build_model
 from lowkey.runs.classifier import Classifier
-from lowkey.training.config import Config
 from lowkey.training.features import extract_features
 from lowkey.training.head import fit_head
 from lowkey.training.loop import Loop

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lowkey import decay
+from lowkey.audit.calibration import Calibration, calibrated_likelihood, fit_calibration
 from lowkey.data.splits import stratified_folds
-from lowkey.diagnostics.calibration import Calibration, calibrated_likelihood, fit_calibration
 
 FOLDS = 5
 SEARCH_IMAGES = 2000  # the search uses only as many folds as hold out this many
@@ -18,7 +18,7 @@ MIN_SEARCH_IMAGES = 30  # with fewer, a choice would be chance
 WEIGHT_DECAYS = tuple(10 ** (half / 2) for half in range(-14, -1))
 BETA_FACTORS = (0.0, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)  # of Output Decay's "auto"
 MIN_GAIN = 1e-3  # in mean log-likelihood, for the search to take a step
-FORGIVENESS = 0.8  # far above any real noise rate, because a regularised head is under-confident
+ASSUMED_NOISE = 0.8  # far above any real noise rate, because a regularised head is under-confident
 BIAS_INPUT = 0.3  # the bias is the weight of this constant feature, and decays like the others
 CHUNK_LOGITS = 2**21
 
@@ -65,9 +65,9 @@ def fit_head(
 
     best = _search(problem, held_out, judged, loss, output_decay, weight_decay)
     if best.is_noisy and weight_decay == "tune" and not label_smoothing:
-        loss = replace(loss, forgiveness=FORGIVENESS)
-        forgiving = _search(problem, held_out, judged, loss, output_decay, weight_decay)
-        best = max(best, forgiving, key=lambda trial: trial.likelihood)
+        loss = replace(loss, assumed_noise=ASSUMED_NOISE)
+        robust = _search(problem, held_out, judged, loss, output_decay, weight_decay)
+        best = max(best, robust, key=lambda trial: trial.likelihood)
 
     loss, weights = best.loss, best.weights
     logits = torch.zeros(len(labels), classes)
@@ -96,15 +96,15 @@ class _Loss:
     confidence_penalty: float
     beta: float = 0.0
     weight_decay: float = 0.0
-    forgiveness: float = 0.0
+    assumed_noise: float = 0.0
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
         """All but the weight decay."""
-        if self.forgiveness:
+        if self.assumed_noise:
             # As if that share of the labels were random: one that looks absurd stops pulling.
             right = (-F.cross_entropy(logits, labels, reduction="none")).exp()
-            kept = 1 - self.forgiveness
-            loss = -(kept * right + self.forgiveness / logits.shape[1]).log().mean() / kept
+            kept = 1 - self.assumed_noise
+            loss = -(kept * right + self.assumed_noise / logits.shape[1]).log().mean() / kept
         else:
             loss = F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
         if self.beta:

@@ -12,16 +12,15 @@ from lowkey.accelerate.captured import FastestStep, first_form
 from lowkey.accelerate.fusion import fuse_blocks
 from lowkey.accelerate.pieces import Layers, Piece, cut
 from lowkey.accelerate.step import Step, Targets
-from lowkey.data.augment import Mixed
-from lowkey.data.augment_geometry import send
+from lowkey.augment.pipeline import Mixed
+from lowkey.config.schema import Config, LossConfig
 from lowkey.decay import OutputDecay, confidence_penalty
 from lowkey.depth import NoBlocksError, StochasticDepth
 from lowkey.depth.attachment import gated_blocks
-from lowkey.devices import pick_dtype
+from lowkey.devices import pick_dtype, send
 from lowkey.errors import InapplicableError, UsageError
 from lowkey.models.network import Network
 from lowkey.seeding import derive_seed
-from lowkey.training.config import Config, LossConfig
 from lowkey.training.optimizers import Optimizers, rate_factor
 from lowkey.training.world import World
 

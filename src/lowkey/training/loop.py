@@ -13,20 +13,20 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from lowkey.accelerate.lanes import Lane
+from lowkey.audit.metrics import score
+from lowkey.augment.pipeline import Augment
+from lowkey.config.schema import Config
+from lowkey.config.settings import flatten
 from lowkey.console import note, progress_bar
-from lowkey.data.augment import Augment
 from lowkey.data.images import ImageSet
 from lowkey.data.splits import Splits
-from lowkey.diagnostics.metrics import score
 from lowkey.diagnostics.outputs import output_statistics
 from lowkey.errors import Interrupted, UsageError
 from lowkey.runs.classifier import Classifier
 from lowkey.runs.folder import write_metrics
 from lowkey.seeding import stream
 from lowkey.training.checkpoints import load_checkpoint, save_checkpoint, stop_requests
-from lowkey.training.config import Config
 from lowkey.training.learner import Learner
-from lowkey.training.settings import flatten
 from lowkey.training.tally import Tally
 from lowkey.training.world import World
 

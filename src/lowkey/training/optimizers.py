@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
-from lowkey.training.config import OptimizerConfig
+from lowkey.config.schema import OptimizerConfig
 
 MUON_OTHERS_RATE = 0.05  # AdamW's rate for what Muon leaves, as a share of Muon's
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan et al.'s quintic

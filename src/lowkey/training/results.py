@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
+from lowkey.config.schema import Config
 from lowkey.data.images import ImageSet
 from lowkey.data.loading import Dataset
 from lowkey.data.splits import Splits
 from lowkey.files import replacing, write_csv, write_json
-from lowkey.runs.evidence import save_evidence
+from lowkey.runs.exhibits import save_exhibits
 from lowkey.runs.folder import FORMAT, SUMMARY, SUSPECTS, Predictions, write_metrics
-from lowkey.training.config import Config
 from lowkey.training.fitting import Fit
 
 
@@ -34,7 +34,7 @@ def write_results(fit: Fit, config: Config, name: str, dataset: Dataset, splits:
         scores[split] = classifier.score(logits, images.labels)
 
     shown, shown_logits = held_out.get("test") or held_out.get("val") or (None, None)
-    save_evidence(classifier, shown, shown_logits, splits.train, fit.suspects)
+    save_exhibits(classifier, shown, shown_logits, splits.train, fit.suspects)
     _write_suspects(fit, splits.train)
     write_metrics(folder, fit.metrics)
     summary = {

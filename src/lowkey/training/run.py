@@ -10,28 +10,28 @@ from pathlib import Path
 import torch
 
 from lowkey.accelerate.lanes import Lane
+from lowkey.audit.calibration import calibrated_likelihood
+from lowkey.config.schema import Config
+from lowkey.config.settings import apply_settings, from_sections
 from lowkey.console import note
 from lowkey.decay import auto_beta
 from lowkey.devices import keeping_freed_memory, pick_device, repeatable_kernels
-from lowkey.diagnostics.calibration import calibrated_likelihood
 from lowkey.errors import Interrupted, OutOfMemoryError, UsageError, is_out_of_memory
 from lowkey.files import write_bytes, write_json
 from lowkey.runs.folder import CONFIG, FORMAT, ORIGIN, SUMMARY, Run, locked, write_config
 from lowkey.training.checkpoints import PREVIOUS
-from lowkey.training.config import Config
 from lowkey.training.fitting import fit_epochs, fit_frozen
+from lowkey.training.inputs import Inputs, is_tuned_by_trials, needs_float32, new_classifier
 from lowkey.training.learner import check_depth
 from lowkey.training.loop import Loop
 from lowkey.training.results import write_results
-from lowkey.training.settings import apply_settings, from_sections
-from lowkey.training.workbench import Workbench, is_tuned_by_trials, needs_float32, new_classifier
 from lowkey.training.world import ALONE, World
 
 TUNED_FACTORS = (0.0, 1.0, 3.0)  # of Output Decay's "auto", each a whole training
 
 
 def train_run(
-    config: Config, folder: Path, bench: Workbench, world: World = ALONE, lane: Lane | None = None
+    config: Config, folder: Path, inputs: Inputs, world: World = ALONE, lane: Lane | None = None
 ) -> Run:
     """Start the run in `folder`, or go on with it. A finished one is left as it is."""
     lane = lane or Lane()
@@ -48,9 +48,9 @@ def train_run(
             stack.enter_context(repeatable_kernels(pick_device(config.train.device)))
             stack.enter_context(keeping_freed_memory())
             if is_tuned_by_trials(config):
-                _tune(config, folder, bench, world, lane)
+                _tune(config, folder, inputs, world, lane)
             else:
-                _train(config, folder, bench, world, lane)
+                _train(config, folder, inputs, world, lane)
     return Run(folder)
 
 
@@ -58,8 +58,8 @@ def stored_config(run: Run) -> Config:
     return apply_settings(Config(), from_sections(run.config))
 
 
-def _train(config: Config, folder: Path, bench: Workbench, world: World, lane: Lane) -> None:
-    dataset, splits = bench.dataset(config), bench.splits(config)
+def _train(config: Config, folder: Path, inputs: Inputs, world: World, lane: Lane) -> None:
+    dataset, splits = inputs.dataset(config), inputs.splits(config)
     classifier = new_classifier(config, dataset, splits.train, folder)
     check_depth(classifier.model, config)
     _begin(config, folder, dataset.fingerprint, world)
@@ -71,21 +71,21 @@ def _train(config: Config, folder: Path, bench: Workbench, world: World, lane: L
         world.meet()  # a machine may still be computing features
         fit = fit_epochs(Loop(classifier, splits, settled, folder, world, lane), fit)
     if fit and world.leads:
-        write_results(fit, config, bench.source.name, dataset, splits)
+        write_results(fit, config, inputs.source.name, dataset, splits)
         (folder / PREVIOUS).unlink(missing_ok=True)
 
 
-def _tune(config: Config, folder: Path, bench: Workbench, world: World, lane: Lane) -> None:
+def _tune(config: Config, folder: Path, inputs: Inputs, world: World, lane: Lane) -> None:
     """Train with each strength in a folder of its own, and adopt the best on validation."""
-    bench.splits(config)
-    dataset = bench.dataset(config)
+    inputs.splits(config)
+    dataset = inputs.dataset(config)
     _begin(config, folder, dataset.fingerprint, world)
     runs = []
     for factor in TUNED_FACTORS:
         beta = factor * auto_beta(len(dataset.classes))
         note(f"Trying output decay {beta:g}.")
         trial = apply_settings(config, {"loss.output_decay": beta})
-        runs.append(train_run(trial, folder / "tuning" / f"beta-{beta:g}", bench, world, lane))
+        runs.append(train_run(trial, folder / "tuning" / f"beta-{beta:g}", inputs, world, lane))
     if world.leads:
         best = max(runs, key=_validation_likelihood)
         for path in sorted(best.path.glob("[!.]*"), key=lambda path: path.name == SUMMARY):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from lowkey.audit.suspects import TrainingDynamics
 from lowkey.diagnostics.outputs import OutputStatistics
-from lowkey.diagnostics.suspects import TrainingDynamics
 
 CHUNK_STEPS = 32
 

@@ -14,6 +14,7 @@ from typing import Any
 import filelock
 import numpy as np
 
+from lowkey.data.eviction import keep
 from lowkey.data.listing import Listings, digest
 from lowkey.data.pictures import Pixels
 from lowkey.data.readers.imagenet import read_imagenet
@@ -54,6 +55,7 @@ def read_named(name: str) -> Listings:
         raise UsageError(f"lowkey cannot download {name}. Unpack your copy and pass its folder.")
     try:
         root = cache_folder() / "downloads" / name
+        keep(root)
         root.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(root / ".lock"):
             return _download(name, root)

@@ -1,0 +1,1 @@
+"""What held-out predictions say about a model and its labels."""

@@ -1,0 +1,83 @@
+"""A curve that follows the temperature, where a temperature alone cannot calibrate.
+
+Output Decay flattens the logits of unlikely classes more than the leading ones. No common factor
+undoes that, but a power does. It keeps the order of the classes.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowkey.audit.calibration import (
+    EVIDENCE,
+    FEW_IMAGES,
+    Calibration,
+    fit_calibration,
+    log_likelihood,
+    margins_of,
+)
+
+LOG_PRIOR = 0.5  # the standard deviation of the logarithms of the gain and the exponent
+
+
+@dataclass(frozen=True)
+class Curve:
+    gain: float
+    exponent: float
+
+
+def calibrated(logits: Tensor, temperature: float, curve: Curve | None) -> Tensor:
+    """The logits whose softmax `predict` returns.
+
+    >>> calibrated(torch.tensor([[10.0, 2.0, -6.0]]), 2.0, Curve(gain=3.0, exponent=0.5))
+    tensor([[ 6.,  0., -6.]])
+    """
+    logits = logits / temperature
+    return logits if curve is None else _bend(logits, curve.gain, curve.exponent)
+
+
+def stored_calibration(saved: Mapping[str, Any]) -> tuple[float, Curve | None]:
+    """The temperature and the curve in a run's file. Format 1 has no curve."""
+    temperature, curve = saved["temperature"], saved.get("curve") or {}
+    if not all(0 < number < math.inf for number in (temperature, *curve.values())):
+        raise ValueError("the temperature and the curve's numbers must be above 0")
+    return temperature, Curve(**curve) if curve else None
+
+
+def fit_calibrator(logits: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:
+    """Fit on held-out `logits`, as a run does. The result calibrates that model's other logits."""
+    calibration = fit_calibration(logits, labels)
+    curve = fit_curve(logits, labels, calibration)
+    return partial(calibrated, temperature=calibration.temperature, curve=curve)
+
+
+@torch.inference_mode(False)  # which also turns gradients on
+def fit_curve(logits: Tensor, labels: Tensor, calibration: Calibration) -> Curve | None:
+    """The most probable curve for held-out `logits`, if it clearly beats the temperature alone."""
+    margins, labels = margins_of(logits, labels)
+    if len(labels) < FEW_IMAGES:
+        return None
+    margins = margins / calibration.temperature
+    logarithms = torch.zeros(2, requires_grad=True)
+
+    def cost() -> Tensor:
+        bent = _bend(margins, *logarithms.exp())
+        log_right = bent.log_softmax(1).gather(1, labels[:, None])[:, 0].double()
+        likelihood = log_likelihood(log_right, bent.shape[1], calibration.noise_rate)
+        value = 0.5 * (logarithms / LOG_PRIOR).square().sum() - likelihood
+        (logarithms.grad,) = torch.autograd.grad(value, logarithms)
+        return value.detach()
+
+    search = torch.optim.LBFGS([logarithms], tolerance_change=1e-3, line_search_fn="strong_wolfe")
+    straight = search.step(cost)
+    return Curve(*logarithms.exp().tolist()) if straight - cost() > EVIDENCE else None
+
+
+def _bend(logits: Tensor, gain: float | Tensor, exponent: float | Tensor) -> Tensor:
+    centred = logits - logits.mean(1, keepdim=True)
+    return gain * centred.sign() * centred.abs() ** exponent

@@ -1,0 +1,186 @@
+"""Choosing a recipe for the data, and refusing what cannot work before any work is done."""
+
+import math
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from lowkey.augment.pipeline import Augment
+from lowkey.config.schema import Config
+from lowkey.config.settings import (
+    Settings,
+    apply_settings,
+    flatten,
+    read_recipe,
+    recipe_names,
+    to_settings,
+)
+from lowkey.console import counted
+from lowkey.data.sources import Source
+from lowkey.data.splits import parse_noise
+from lowkey.data.view import View
+from lowkey.depth import parse_schedule
+from lowkey.devices import pick_device
+from lowkey.errors import InapplicableError, UsageError
+from lowkey.models.registry import check_model_name, has_residual_blocks
+
+SMALL_IMAGES = 64  # px; anything larger is a photo
+# Bicubic centre crops, as timm has them. Importing it would double the time of `inspect`.
+KNOWN_CROPS = {"timm/vit_small_patch14_dinov2.lvd142m": 1.0}
+FEWEST_STEPS, MOST_EPOCHS = 300, 60  # of the small-image recipe, on a small set
+
+_NEED_EPOCHS = (
+    *("train.epochs", "train.batch_size", "train.select", "train.track_test", "loss.schedule"),
+    *("optimizer.", "augment.", "depth."),
+)
+
+
+def choose_config(
+    source: Source, recipe: str | os.PathLike[str] | None, settings: Settings
+) -> Config:
+    """The whole config: a recipe of lowkey's, then the user's recipe file, then `settings`."""
+    settings = to_settings(settings)
+    from_file = read_recipe(recipe) if recipe and recipe not in recipe_names() else {}
+    given = from_file | settings
+    name = recipe_name(source, recipe, given)
+    base = read_recipe(name)
+    config = apply_settings(Config(), base | given | {"data.source": source.location})
+    if "model.name" in given:
+        check_model_name(config.model.name)
+
+    if config.model.name != base.get("model.name") and "data.image_size" not in given:
+        config = apply_settings(config, {"data.image_size": 0})  # the recipe's suits its own model
+    if not config.data.image_size:
+        config = apply_settings(config, {"data.image_size": _usual_size(config, source)})
+    if config.model.mode != "scratch":
+        own = _own_resizing(config.model.name)
+        config = apply_settings(config, {key: given.get(key, own[key]) for key in own})
+    if name == "small" and "train.epochs" not in given:
+        config = apply_settings(config, {"train.epochs": _enough_epochs(config, source)})
+    if config.model.weights:
+        weights = Path(config.model.weights).expanduser().resolve()
+        config = apply_settings(config, {"model.weights": weights})
+
+    # A run's config.toml spells out every setting of its release, also those nobody asked for.
+    sections = {key.partition(".")[0] for key in from_file}
+    is_a_runs = "data.source" in from_file and sections == vars(config).keys()
+    unasked = flatten(Config()) | base if is_a_runs else {}
+    asked = {key: value for key, value in from_file.items() if value != unasked.get(key)}
+    _check_applicable(config, asked | settings)
+    _check_values(config, source)
+    return config
+
+
+def recipe_name(source: Source, recipe: str | os.PathLike[str] | None, settings: Settings) -> str:
+    """The recipe asked for by name, or else the one that suits the model and the images."""
+    if isinstance(recipe, str) and recipe in recipe_names():
+        asks_more = recipe == "photos" and settings.get("model.mode") == "finetune"
+        return "finetune" if asks_more else recipe
+    model, mode = settings.get("model.name", ""), settings.get("model.mode")
+    if mode in ("head", "finetune"):
+        return "photos" if mode == "head" else "finetune"
+    if model.startswith("timm/"):
+        return "resnet" if mode == "scratch" else "photos"
+    if model:
+        return "small" if model.startswith("quicknet") else "resnet"
+    size = settings.get("data.image_size") or max(source.image_size)
+    return "small" if size <= SMALL_IMAGES or mode == "scratch" else "photos"
+
+
+def view_of(config: Config, source: Source) -> View:
+    data, size = config.data, config.data.image_size
+    height, width = (size, size) if size else source.image_size
+    view = View(height, width, source.channels, 1.0, data.crop_mode, data.interpolation)
+    if config.model.mode == "scratch":
+        # ImageNet's convention: train on resized crops, evaluate on the central 224 of 256 px.
+        return replace(view, crop=0.875) if config.augment.crop == "resized" else view
+    if data.crop_mode == "border":  # timm fills it with the mean colour
+        mean = bytes(round(255 * value) for value in _pretrained_input(config).mean)
+        view = replace(view, border=f"#{mean.hex()}")
+    crop = KNOWN_CROPS.get(config.model.name) or _pretrained_input(config).crop
+    return replace(view, channels=3, crop=crop)
+
+
+def describe(config: Config) -> str:
+    """The settings that matter most, in a sentence for the user."""
+    beta = config.loss.output_decay
+    if config.model.mode == "head":
+        return f"a linear head on frozen {config.model.name} features; output decay {beta}"
+    start = "from scratch" if config.model.mode == "scratch" else "fine-tuned"
+    flips = "off" if config.augment.flip == "off" else "on (--no-flip for digits and text)"
+    return (
+        f"{config.model.name} {start}, {counted(config.train.epochs, 'epoch')} of "
+        f"{config.optimizer.name} in batches of {config.train.batch_size}; output decay {beta}; "
+        f"stochastic depth {config.depth.schedule}; mirroring {flips}"
+    )
+
+
+def _pretrained_input(config: Config) -> Any:
+    from lowkey.models.pretrained import pretrained_input
+
+    return pretrained_input(config.model.name)
+
+
+def _own_resizing(name: str) -> Settings:
+    if name in KNOWN_CROPS or not name.startswith("timm/"):
+        return {}
+    from lowkey.models.pretrained import pretrained_resizing
+
+    crop_mode, interpolation = pretrained_resizing(name)
+    return {"data.crop_mode": crop_mode, "data.interpolation": interpolation}
+
+
+def _usual_size(config: Config, source: Source) -> int:
+    is_timm = config.model.name.startswith("timm/")
+    if config.model.mode == "scratch" and max(source.image_size) <= SMALL_IMAGES:
+        return 0
+    return _pretrained_input(config).size if is_timm else SMALL_IMAGES
+
+
+def _enough_epochs(config: Config, source: Source) -> int:
+    images = len(next(iter(source.splits.values())).labels)
+    if config.data.per_class:
+        images = min(images, config.data.per_class * len(source.classes))
+    wanted = math.ceil(FEWEST_STEPS / math.ceil(images / config.train.batch_size))
+    return max(config.train.epochs, min(wanted, MOST_EPOCHS))
+
+
+def _check_applicable(config: Config, settings: Settings) -> None:
+    model, depth = config.model, config.depth.schedule
+    if model.mode != "scratch" and not model.name.startswith("timm/"):
+        raise InapplicableError(
+            f"{model.name} has no pretrained weights to start from. Choose a timm/NAME model, "
+            "or train it from scratch with --recipe resnet."
+        )
+    if model.mode == "scratch" and model.weights:
+        raise InapplicableError("model.weights cannot act on a network trained from scratch.")
+    if model.mode == "head":
+        asked = settings | {"depth.schedule": depth}
+        for key, value in asked.items():
+            needs_epochs = key.startswith(_NEED_EPOCHS) and key != "optimizer.weight_decay"
+            if needs_epochs and value not in ("off", 0):
+                raise InapplicableError(
+                    f"{key}={value} cannot act on a frozen backbone, whose features are "
+                    "computed once. Add --finetune to train the whole network."
+                )
+        return
+    if depth != "off" and not has_residual_blocks(model.name):
+        raise InapplicableError(f"{model.name} has no residual blocks for --depth to skip.")
+    if config.optimizer.weight_decay == "tune":
+        raise InapplicableError(
+            "Only a head on frozen features tunes its weight decay. For a whole network, use "
+            "lowkey compare --vary optimizer.weight_decay=VALUE."
+        )
+
+
+def _check_values(config: Config, source: Source) -> None:
+    pick_device(config.train.device)
+    parse_noise(config.data.label_noise)
+    view = view_of(config, source)
+    Augment((), (), 0, **asdict(config.augment)).check(view.height, view.width)
+    if config.depth.schedule != "off":
+        try:
+            parse_schedule(config.depth.schedule)
+        except ValueError as error:
+            raise UsageError(str(error)) from error

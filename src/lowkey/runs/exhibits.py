@@ -1,0 +1,124 @@
+"""What the report needs from the model and the images, saved so that it needs only the folder."""
+
+import base64
+import io
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from lowkey.audit.metrics import outcomes
+from lowkey.audit.suspects import Suspects
+from lowkey.data.images import ImageSet
+from lowkey.diagnostics.features import classifier_features, feature_plane
+from lowkey.diagnostics.layers import active_units, convolutions, final_layer, weight_histograms
+from lowkey.errors import InapplicableError
+from lowkey.files import write_text
+from lowkey.runs.classifier import Classifier
+from lowkey.runs.folder import Run, read_json
+
+FILE = "evidence.json"
+THUMBNAILS = 12
+THUMBNAIL_SIDE = 160
+PLOTTED_CLASSES = 10
+PLOTTED_IMAGES = 1000
+
+
+def save_exhibits(
+    classifier: Classifier,
+    held_out: ImageSet | None,
+    logits: Tensor | None,
+    train: ImageSet,
+    suspects: Suspects,
+) -> None:
+    """`held_out` is the test split, or else the validation split, and `logits` its raw logits.
+
+    An analysis that does not apply is stored as the sentence that says why.
+    """
+    model = classifier.model
+    analyses: dict[str, Callable[[], object]] = {
+        "weights": lambda: _weights(model),
+        "active_units": lambda: _active_units(classifier, held_out or train, len(train)),
+        "suspects": lambda: _suspects(train, suspects),
+    }
+    if held_out and logits is not None:
+        analyses["features"] = lambda: _features(model, logits, held_out.labels)
+        analyses["mistakes"] = lambda: _mistakes(held_out, logits, classifier)
+    exhibits = {}
+    for name, analysis in analyses.items():
+        try:
+            exhibits[name] = analysis()
+        except InapplicableError as reason:
+            exhibits[name] = str(reason)
+    write_text(classifier.path / FILE, json.dumps(exhibits, default=Tensor.tolist))
+
+
+def load_exhibits(folder: Path) -> dict[str, Any]:
+    return Run(folder).read(FILE, read_json) if (folder / FILE).exists() else {}
+
+
+def total_active_units(folder: Path) -> float | None:
+    """Equation 3 summed over positions, for a run to which it applies."""
+    units = load_exhibits(folder).get("active_units")
+    return sum(map(sum, units["counts"])) if isinstance(units, dict) else None
+
+
+def _weights(model: nn.Module) -> dict[str, object]:
+    return {role: histogram._asdict() for role, histogram in weight_histograms(model).items()}
+
+
+def _active_units(classifier: Classifier, images: ImageSet, trained_on: int) -> dict[str, object]:
+    if not convolutions(classifier.model):
+        raise InapplicableError("The model is not built of convolutions.")
+    # The paper takes one image. More steady the figure, while they cost under 1% of one pass.
+    indices = _evenly(len(images), min(32, max(1, trained_on // 200)))
+    batch = classifier.normalize(images.take(indices))
+    return {**active_units(classifier.model, batch)._asdict(), "images": len(indices)}
+
+
+def _features(model: nn.Module, logits: Tensor, labels: Tensor) -> dict[str, object]:
+    largest = labels.bincount().argsort(descending=True, stable=True)[:PLOTTED_CLASSES]
+    rows = labels.argsort(stable=True)
+    rows = rows[torch.isin(labels[rows], largest)]
+    rows = rows[_evenly(len(rows), PLOTTED_IMAGES)]
+    plane = feature_plane(classifier_features(model, logits.cpu()[rows]), labels[rows])
+    projected = final_layer(model).weight.shape[1] != 2
+    return {**plane._asdict(), "labels": labels[rows], "projected": projected}
+
+
+def _mistakes(images: ImageSet, logits: Tensor, classifier: Classifier) -> list[dict[str, object]]:
+    result = outcomes(logits, images.labels, calibrate=classifier.calibrated)
+    order = result.confidence.argsort(descending=True, stable=True)
+    worst = order[~result.correct[order]][:THUMBNAILS]
+    return [
+        {**_exhibit(images, row, result.predicted[row]), "confidence": result.confidence[row]}
+        for row in worst.tolist()
+    ]
+
+
+def _suspects(images: ImageSet, suspects: Suspects) -> list[dict[str, object]]:
+    rows = suspects.indices[:THUMBNAILS].tolist()
+    return [_exhibit(images, row, suspects.suggested[rank]) for rank, row in enumerate(rows)]
+
+
+def _exhibit(images: ImageSet, row: int, predicted: Tensor) -> dict[str, object]:
+    pixels = images.take(torch.tensor([row]))[0].permute(1, 2, 0).squeeze(2).cpu()
+    picture, jpeg = Image.fromarray(pixels.numpy()), io.BytesIO()
+    picture.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    picture.save(jpeg, "JPEG", quality=90, subsampling=0)
+    return {
+        "name": images.names[row],
+        "label": images.labels[row],
+        "predicted": predicted,
+        "jpeg": base64.b64encode(jpeg.getvalue()).decode(),
+    }
+
+
+def _evenly(total: int, count: int) -> Tensor:
+    """At most `count` positions spread over `total`."""
+    count = min(count, total)
+    return torch.arange(count) * total // count
