@@ -33,6 +33,14 @@ def resnet():
     return nn.Sequential(BasicBlock(3, 4, 2, shortcut), *(BasicBlock(4, 4) for _ in range(11))), 2
 
 
+def without_adapters():
+    from timm.models.metaformer import MetaFormerBlock
+    from timm.models.regnet import Bottleneck
+
+    blocks = (kind(3, *rest) for kind, *rest in [(MetaFormerBlock,), (Bottleneck, 3)] * 3)
+    return nn.Sequential(*blocks), 2
+
+
 def compare_with_eager(model, schedule, mode, steps, **options):
     model = model.double()
     twin = copy.deepcopy(model)
@@ -60,6 +68,8 @@ def compare_with_eager(model, schedule, mode, steps, **options):
         (resnet, "half-to-fixed", "batch"),
         (resnet, "fixed-to-full", "sample"),
         (resnet, "linear:0.5", "sample"),
+        (without_adapters, "fixed-to-full", "batch"),
+        (without_adapters, "fixed-to-full", "sample"),
     ],
 )
 def test_each_kind_of_block_compiles_once(make, schedule, mode):

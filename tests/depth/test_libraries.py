@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lowkey.depth import StochasticDepth
+from lowkey.depth.samples import draw_window
 
 pytestmark = pytest.mark.slow
 close = torch.testing.assert_close
@@ -94,6 +95,7 @@ MODELS = {
     "timm-vit-parallel": (lambda: timm_vit("vit_base_patch16_xp_224"), 3),
     "timm-vit-two-wide": (lambda: timm_vit("vit_small_patch16_18x2_224"), 3),
     "timm-vit-differential": (lambda: timm_vit("vit_dpwee_patch16_reg1_gap_256"), 3),
+    "timm-dinov2": (lambda: timm_vit("vit_small_patch14_dinov2"), 3),
     "timm-deit3": (lambda: timm_vit("deit3_small_patch16_224"), 3),
     "timm-deit-distilled": (lambda: timm_vit("deit_tiny_distilled_patch16_224"), 3),
     "hf-resnet": (lambda: hugging_face("ResNet", layer_type="basic", **HF_RESNET), 4),
@@ -135,7 +137,9 @@ def attach(model, schedule, **options):
 
 
 def drop_path_rates(model):
-    masks = [m for m in model.modules() if type(m).__name__ in ("DropPath", "StochasticDepth")]
+    masks = [
+        m for m in model.modules() if type(m).__name__.endswith(("DropPath", "StochasticDepth"))
+    ]
     return [m.drop_prob if hasattr(m, "drop_prob") else m.p for m in masks]
 
 
@@ -275,19 +279,102 @@ def test_switching_drop_path_off_is_announced():
         StochasticDepth(timm_vit())
 
 
-def test_unknown_blocks_are_named_and_keep_their_drop_path():
-    known, unknown = timm_vit(), timm("mixer_s32_224")
-    rates = drop_path_rates(unknown)
-    with pytest.warns(UserWarning) as notices:
-        StochasticDepth(nn.ModuleList([known, unknown]))
-    assert "MixerBlock (1.blocks.0, 1.blocks.1" in str(notices[0].message)
-    assert any(rates) and drop_path_rates(unknown) == rates
+def torchvision_swin():
+    from torchvision.models import SwinTransformer
+
+    return SwinTransformer([4, 4], 8, [2, 2], [2, 2], [2, 2], stochastic_depth_prob=0.4)
 
 
-@pytest.mark.parametrize("library", ["timm", "hf"])
+def timm_eva(name):
+    """It has 4 patches, so its rotary embedding is as long as the batch."""
+    return timm(name, img_size=32, patch_size=16, depth=4, embed_dim=32, num_heads=2)
+
+
+HF_SWIN = {"image_size": 32, "embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2]}
+HF_CONVNEXT = {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [2, 2]}
+TIMM_SWIN = {"img_size": 32, "embed_dim": 8, "depths": (2, 2), "num_heads": (2, 2)}
+
+# Models whose blocks have no adapter, and are found by their drop-path.
+DROP_PATH_MODELS = {
+    "swin": torchvision_swin,
+    "timm-swin": lambda: timm("swin_tiny_patch4_window7_224", window_size=2, **TIMM_SWIN),
+    "timm-swin-v2": lambda: timm("swinv2_tiny_window8_256", window_size=2, **TIMM_SWIN),
+    "timm-eva-02": lambda: timm_eva("eva02_tiny_patch14_224"),
+    "timm-dinov3": lambda: timm_eva("vit_small_patch16_dinov3"),
+    "timm-beit": lambda: timm_vit("beit_base_patch16_224", use_shared_rel_pos_bias=True),
+    "timm-maxvit": lambda: timm("maxvit_pico_rw_256", img_size=32, depths=(1, 1, 1, 1)),
+    "timm-regnet": lambda: timm("regnety_002"),
+    "timm-resnet-v2": lambda: timm("resnetv2_18"),
+    "hf-convnext": lambda: hugging_face("ConvNext", drop_path_rate=0.4, **HF_CONVNEXT),
+    "hf-swin": lambda: hugging_face("Swin", drop_path_rate=0.4, window_size=2, **HF_SWIN),
+    "hf-dinov2": lambda: hugging_face("Dinov2", drop_path_rate=0.4, **HF_VIT),
+}
+
+
+@pytest.fixture(params=DROP_PATH_MODELS)
+def drop_path_model(request):
+    model = DROP_PATH_MODELS[request.param]().double()
+    for parameter in model.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    return model.eval()
+
+
 @pytest.mark.parametrize("mode", ["batch", "sample"])
-def test_the_libraries_own_checkpointing(library, mode):
-    model = MODELS[f"{library}-vit"][0]().double()
+@torch.no_grad()
+def test_own_gives_what_the_librarys_drop_path_gives(drop_path_model, mode):
+    model, masked = drop_path_model, copy.deepcopy(drop_path_model)
+    depth = attach(model, "own", mode=mode)
+    names, factors = depth.names, {}
+    for name in names:
+        model.get_submodule(name).training = True  # the gate alone, and not its norms
+        for layer in masked.get_submodule(name).modules():
+            if drop_path_rates(layer) and not any(layer.children()):
+                layer.register_forward_hook(
+                    lambda m, _, out, name=name: (out.movedim(0, -1) * factors[name]).movedim(-1, 0)
+                )
+    rates = [max(drop_path_rates(masked.get_submodule(name)), default=0) for name in names]
+    assert depth.death_rates == rates and not any(drop_path_rates(model))
+    for _ in range(4):
+        depth.step(0)
+        for name, rate in zip(names, rates, strict=True):
+            gate = model.get_submodule(name).lowkey_gate
+            window = draw_window(4, 1 - rate, gate.uniforms, gate.fewest_samples)
+            kept = (torch.arange(4) < window.count).roll(window.start)
+            factors[name] = (kept.double() if mode == "sample" else gate.alive) / (1 - rate)
+        close(logits(model), logits(masked))
+    assert depth.names == names
+
+
+@torch.no_grad()
+def test_the_scale_folds_into_a_model_without_adapters(drop_path_model):
+    model, plain = drop_path_model, copy.deepcopy(drop_path_model)
+    depth = attach(model, "half-to-fixed")
+    depth.step(0.5)
+    expected = logits(model)
+    assert not torch.allclose(expected, logits(plain))
+    plain.load_state_dict(depth.plain_state_dict())
+    close(logits(plain), expected)
+
+
+@pytest.mark.parametrize("targets", [["qkv"], ["proj", "fc2"]])
+def test_a_lora_adapter_reloads_as_it_was_trained(targets, tmp_path):
+    import peft
+
+    base = timm_vit().double()
+    config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+    model = peft.get_peft_model(copy.deepcopy(base), config)
+    depth = attach(model, "half-to-fixed")
+    depth.step(1)
+    expected = logits(model.eval())
+    depth.remove()
+    model.save_pretrained(tmp_path)
+    close(logits(peft.PeftModel.from_pretrained(base, tmp_path).eval()), expected)
+
+
+@pytest.mark.parametrize("name", ["timm-vit", "hf-vit", "timm-eva-02", "hf-swin"])
+@pytest.mark.parametrize("mode", ["batch", "sample"])
+def test_the_libraries_own_checkpointing(name, mode):
+    model = (DROP_PATH_MODELS.get(name) or MODELS[name][0])().double()
     depth = attach(model, "fixed", mode=mode)
     gradients = []
     depth.step(0)

@@ -61,7 +61,7 @@ def test_gradients_in_float64_and_a_shortcut_that_sees_the_whole_batch_once():
         batches = int(block.shortcut[1].num_batches_tracked)
         out = block(x)
         assert block.shortcut[1].num_batches_tracked == batches + 1
-        window = draw_window(7, 0.6, block.lowkey_gate.luck, 2)
+        window = draw_window(7, 0.6, block.lowkey_gate.uniforms, 2)
         kept = (window.start + torch.arange(window.count)) % 7
         expected = block.shortcut(x).index_add(0, kept, block.branch(x[kept]) / 0.6).relu()
         close(out, expected, rtol=0, atol=1e-12)

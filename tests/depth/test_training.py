@@ -299,9 +299,23 @@ def test_new_statistics_for_an_averaged_copy_are_right_or_reported(network):
     close(early.eval()(batches[0]), late.eval()(batches[0]), rtol=1e-3, atol=1e-3)
 
 
-def test_a_loop_without_an_optimizer_is_reported_too():
+def test_gradients_computed_without_the_gates_are_left_alone():
     block = Residual(nn.Linear(8, 8))
-    StochasticDepth(block).step(0)
-    with pytest.warns(RuntimeWarning, match=r"depth\.step"):
-        for _ in range(300):
-            block(torch.zeros(1, 8))
+    depth = StochasticDepth(block, "fixed:1")
+    optimizer = SGD(block.parameters())
+    for through_gate in (False, True, False):
+        depth.step(0)
+        optimizer.zero_grad(set_to_none=False)
+        x = torch.ones(1, 8)
+        (block(x) if through_gate else block.combine(x, 1.0)).sum().backward()
+        optimizer.step()
+        assert (block.branch.weight.grad is None) == through_gate
+
+
+def test_training_goes_on_without_torchs_private_functions(network, monkeypatch):
+    models = network(), network()
+    for model in models:
+        train(model, StochasticDepth(model, seed=0), SGD(model.parameters()), range(3), 3)
+        monkeypatch.delattr(torch._C._autograd, "_get_sequence_nr", raising=False)
+        monkeypatch.delattr(torch._C, "_current_autograd_node", raising=False)
+    close(*(model.state_dict() for model in models), rtol=0, atol=0)

@@ -24,14 +24,23 @@ SETTINGS = {
 }
 
 
+class WithoutAdapter(Residual):
+    def __init__(self, *parts):
+        super().__init__(*parts)
+        self.drop_path = nn.Identity()
+
+    def forward(self, x):
+        return self.activation(x + self.drop_path(self.branch(x)))
+
+
 class Network(nn.Module):
     def __init__(self, setting):
         super().__init__()
         self.setting = setting
         self.stem = nn.Linear(4, 4)
         self.blocks = nn.ModuleList(
-            Residual(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), None, nn.ReLU(inplace=True))
-            for _ in range(5)
+            kind(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), None, nn.ReLU(inplace=True))
+            for kind in (Residual, WithoutAdapter, Residual, WithoutAdapter, Residual)
         )
 
     def forward(self, x):

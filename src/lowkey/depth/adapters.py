@@ -1,4 +1,4 @@
-"""What skipping needs to know about a block, for lowkey's, other libraries' and users' own.
+"""Descriptions of known classes of block: lowkey's, other libraries' and those users register.
 
 Blocks are matched by the name of the class that defines their `forward`. So no library is
 imported, and a subclass that computes something else is never taken for its parent.
@@ -7,7 +7,7 @@ imported, and a subclass that computes something else is never taken for its par
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -22,7 +22,8 @@ class Adapter:
     ends: tuple[str, ...]
     shortcut: str | None = None
     activation: str | None = None
-    is_users: bool = False  # so its forward pass may do anything, such as checkpointing
+    # A "drop-path" block has no entry here. Its `ends` are its drop-path layers.
+    origin: Literal["built-in", "registered", "drop-path"] = "built-in"
 
 
 def _adapter(*ends: str, shortcut: str | None = None, activation: str | None = None) -> Adapter:
@@ -129,13 +130,13 @@ def register_adapter(
     if not ends:
         raise ValueError("ends= must name the last layer of the block's branch.")
     names = (ends,) if isinstance(ends, str) else tuple(ends)
-    adapter = Adapter(names, shortcut, activation, is_users=True)
+    adapter = Adapter(names, shortcut, activation, origin="registered")
     _REGISTERED[block_class] = lambda block: adapter if when(block) else None
 
 
 def find_adapter(block: nn.Module) -> Adapter | None:
     """The block's adapter, or None for a known block without a shortcut."""
-    if "forward" not in vars(block):  # one patched onto the instance would go round the gate
+    if "forward" not in vars(block):  # a forward set on the instance would bypass the gate
         for cls in _classes_sharing_forward(block):
             if entry := _REGISTERED.get(cls) or _ADAPTERS.get(_full_name(cls)):
                 return entry if isinstance(entry, Adapter) else entry(block)

@@ -24,7 +24,10 @@ def compile_blocks(blocks: Iterable[tuple[nn.Module, Gate]], options: dict[str, 
 
 
 def _own_copy(block_class: type[nn.Module], number: int) -> Callable[..., Tensor]:
-    """Dynamo allows eight graphs to a code object, and a network has more kinds of block."""
+    """The class's forward pass, as a function with a code object of its own.
+
+    Dynamo compiles a code object at most eight times, and a network can have more kinds of block.
+    """
     block_forward = block_class.forward
 
     def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -1,19 +1,21 @@
 """`StochasticDepth`: attaches to a model, and draws its blocks for each batch."""
 
+import copy
 import random
 import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from lowkey.depth import attachment, distributed
-from lowkey.depth.checkpointing import node_count
+from lowkey.depth import attachment, distributed, drop_path
 from lowkey.depth.compiling import compile_blocks
 from lowkey.depth.discovery import ADVICE, survey
+from lowkey.depth.folding import fold_scales
 from lowkey.depth.gate import SURVIVAL, Gate
-from lowkey.depth.schedules import Schedule, parse_schedule
+from lowkey.depth.schedules import Schedule, own, parse_schedule
+from lowkey.depth.torch_private import autograd_node_count
 
 MODERATE_RATE = 0.75  # beyond it, dividing by the survival rate makes training unstable
 
@@ -26,10 +28,11 @@ class StochasticDepth:
     Args:
         model: Changed in place, until `remove()`.
         schedule: A string for `parse_schedule`, or a function `(position, progress) -> rate`.
+            "own" takes each block's rate from the model's drop-path.
         seed: With the count of steps, it fixes every draw. By default it is torch's, on rank 0.
         scaling: "train" divides a branch by its survival rate in training, and evaluates the
             plain model. "eval" trains unscaled, and multiplies by that rate in evaluation.
-            "auto" is "train" while no death rate exceeds 0.75.
+            "auto" is "train" for "own", and while no death rate exceeds 0.75.
         mode: "batch" skips a block for the whole batch. "sample" skips it for part of the batch,
             and runs the branch on the rest alone.
 
@@ -70,30 +73,40 @@ class StochasticDepth:
         self._seed_agreed = seed is not None
         self._order_known = False
 
-        found = survey(model)
+        found = survey(model, needs_own_rates=self.schedule is own)
+        self._own_rates = found.own_rates
+        if self.schedule is own and not any(found.own_rates.values()):
+            raise ValueError(
+                "The schedule 'own' needs a model with drop-path. Create the model with a "
+                "drop_path_rate above 0, or use a schedule such as 'fixed:0.1'."
+            )
         gates = attachment.make_gates(model, found, per_sample=mode == "sample")
         self._blocks = {name: (found.blocks[name][0], gate) for name, gate in gates.items()}
         self._defined = list(gates)
+        self._asked_scaling = scaling
         self.scaling = self._choose_scaling(scaling)
+        self._frozen = self._find_frozen()
         if found.unknown:
             warnings.warn(
-                f"Stochastic depth acts on {len(gates)} blocks. These look residual too, but are "
-                f"unknown and stay as they are: {found.describe_unknown()}. {ADVICE}",
+                f"Stochastic depth acts on {len(gates)} blocks. These cannot be skipped exactly, "
+                f"and keep any drop-path of their own: {found.describe_unknown()}. {ADVICE}",
                 stacklevel=2,
             )
         for (block, gate), rate in zip(self._blocks.values(), self._rates(0.0), strict=True):
             gate.rate = rate
             attachment.attach(block, gate)
-        if count := attachment.switch_off_drop_path(model, found):
+        count = drop_path.switch_off(found.replaced_layers)
+        if count and self.schedule is not own:
             warnings.warn(
-                f"The model's own drop-path ({count} layers) is switched off until remove().",
+                f"The model's own drop-path ({count} layers) is switched off until remove(). "
+                "The schedule 'own' would keep its rates.",
                 stacklevel=2,
             )
 
     @property
     def names(self) -> list[str]:
         """The blocks' names in the model, in forward order, as all these lists are."""
-        return list(self._blocks)
+        return [gate.name for gate in self._gates]
 
     @property
     def death_rates(self) -> list[float]:
@@ -121,7 +134,9 @@ class StochasticDepth:
                 "the whole training, not one epoch: epoch / max(1, epochs - 1), for example."
             )
         if not self._seed_agreed:  # only now, since the process group may start after attaching
-            self.seed, self._seed_agreed = distributed.first_ranks(self.seed), True
+            self.seed, self._seed_agreed = distributed.from_rank_zero(self.seed), True
+        if not self.steps:  # weights may have been frozen since attaching
+            self._frozen = self._find_frozen()
         self._follow_forward_order()
         self._draw(self.steps + 1, progress)
 
@@ -142,7 +157,17 @@ class StochasticDepth:
 
     def plain_state_dict(self) -> dict[str, Any]:
         """A copy of the weights that `remove()` would leave. Training can go on."""
-        return attachment.plain_state_dict(self.model)
+        state = self.model.state_dict()
+        fold_scales(self.model, state)
+        if unfolded := [key for key in state if key.endswith(SURVIVAL)]:
+            raise ValueError(
+                f"No weights are known that can take the scale {unfolded[0]}, so no plain model "
+                "can hold it. If the model has not run yet, pass it a batch first. Otherwise use "
+                "scaling='train', with rates below 1."
+            )
+        for key, value in state.items():
+            state[key] = value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+        return state
 
     def state_dict(self) -> dict[str, Any]:
         """With the model's and the optimizer's, all that resuming needs."""
@@ -154,13 +179,17 @@ class StochasticDepth:
             "scaling": self.scaling,
             "mode": self.mode,
             "order": [self._defined.index(name) for name in self._blocks],
+            "frozen": self._frozen if self.steps else self._find_frozen(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._check_attached()
+        if "frozen" not in state:  # it is from version 0.2.0 or before
+            self._release_blocks_without_adapter()
         saved = len(state["order"]), state["scaling"], state["mode"]
-        if saved != (own := (len(self._blocks), self.scaling, self.mode)):
-            raise ValueError(f"The state is for (blocks, scaling, mode) = {saved}, not {own}.")
+        if saved != (actual := (len(self._blocks), self.scaling, self.mode)):
+            raise ValueError(f"The state is for (blocks, scaling, mode) = {saved}, not {actual}.")
+        self._frozen = list(state.get("frozen", []))
         names = [self._defined[index] for index in state["order"]]
         self._blocks = {name: self._blocks[name] for name in names}
         self.seed, self.steps, self.progress = state["seed"], state["steps"], state["progress"]
@@ -170,13 +199,15 @@ class StochasticDepth:
 
     @property
     def _gates(self) -> list[Gate]:
-        return [gate for _, gate in self._blocks.values()]
+        return [gate for _, gate in self._blocks.values() if gate.is_active]
 
     def _check_attached(self) -> None:
         if not self.attached:
             raise RuntimeError("This StochasticDepth has been removed from its model.")
 
     def _rates(self, progress: float) -> list[float]:
+        if self.schedule is own:
+            return [self._own_rates[name] for name in self._blocks]
         count = len(self._blocks)
         rates = [float(self.schedule(block / count, progress)) for block in range(1, count + 1)]
         for rate in rates:
@@ -195,16 +226,44 @@ class StochasticDepth:
                 "scaling='train' divides by the survival rate, which this schedule takes to 0. "
                 "Use scaling='eval' or 'auto'."
             )
-        scaling = asked if asked != "auto" else "train" if max(peaks) <= MODERATE_RATE else "eval"
+        is_moderate = max(peaks) <= MODERATE_RATE or (self.schedule is own and max(peaks) < 1)
+        scaling = asked if asked != "auto" else "train" if is_moderate else "eval"
         for (block, gate), peak in zip(self._blocks.values(), peaks, strict=True):
-            # Scaled in training, a block that can fold nothing in still ends up a plain one.
+            # A block that may have no weights to take a scale stays plain if it scales in training.
             gate.scales_training = scaling == "train" or (
                 asked == "auto" and peak <= MODERATE_RATE and gate.weights_to_fold(block) is None
             )
         return scaling
 
+    def _find_frozen(self) -> list[int]:
+        """The blocks whose scale would end up in frozen weights. They scale in training instead.
+
+        Frozen weights must not change, since an adapter such as LoRA is saved without them.
+        """
+        if not any(parameter.requires_grad for parameter in self.model.parameters()):
+            return []
+        frozen = []
+        for name, (block, gate) in self._blocks.items():
+            weights = [w.tensor for w in gate.weights_to_fold(block) or []] or block.parameters()
+            if not (gate.scales_training or all(weight.requires_grad for weight in weights)):
+                if self._asked_scaling == "eval":
+                    raise ValueError(
+                        f"scaling='eval' would leave a scale in the frozen weights of {name}, "
+                        "which a saved adapter would lose. Use scaling='auto'."
+                    )
+                frozen.append(self._defined.index(name))
+        return frozen
+
+    def _release_blocks_without_adapter(self) -> None:
+        """Older versions attached to no such block, and their runs must resume as they began."""
+        released = [n for n, (_, g) in self._blocks.items() if g.adapter.origin == "drop-path"]
+        if len(released) < len(self._blocks):
+            for name in released:
+                attachment.remove_stochastic_depth(self._blocks.pop(name)[0])
+                self._defined.remove(name)
+
     def _follow_forward_order(self) -> None:
-        """Blocks stand in the order of their definition until a forward pass has shown theirs."""
+        """Sort the blocks by their first calls, once a forward pass has reached them all."""
         if not self._order_known and all(gate.first_call for gate in self._gates):
             self._order_known = True
             self._blocks = dict(sorted(self._blocks.items(), key=lambda b: b[1][1].first_call))
@@ -213,8 +272,19 @@ class StochasticDepth:
         rates = self._rates(progress)
         self.steps, self.progress = steps, progress
         uniform = random.Random(f"depth {self.seed} {steps}").random
-        drawn_at = node_count()
-        for (block, gate), rate in zip(self._blocks.values(), rates, strict=True):
-            gate.draw(rate, (uniform(), uniform()), drawn_at)
+        drawn_at = autograd_node_count()
+        frozen = {self._defined[index] for index in self._frozen}
+        final_rates = self._rates(1.0) if frozen else rates
+        for (block, gate), rate, final in zip(
+            self._blocks.values(), rates, final_rates, strict=True
+        ):
+            scale, survival = 1.0, 1 - rate
+            if rate < 1 and gate.scales_training:
+                scale = 1 / survival
+            elif gate.name in frozen:
+                # A rate near 1 would give a huge scale, so it is capped unless it lasts.
+                least = min(1 - MODERATE_RATE, 1 - final)
+                scale, survival = 1 / max(survival, least) if rate < 1 else 1.0, 1.0
+            gate.draw(rate, scale, (uniform(), uniform()), drawn_at)
             if not gate.scales_training:
-                getattr(block, SURVIVAL).fill_(1 - rate)
+                getattr(block, SURVIVAL).fill_(survival if gate.is_active else 1)

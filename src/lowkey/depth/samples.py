@@ -7,10 +7,11 @@ tensor on the device and fewer copies, and the count takes two values, so kernel
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from lowkey.depth.torch_private import mark_batch_dynamic
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,10 @@ class Window:
             kept, rest = torch.cat([head, tail]), [middle]
         else:
             head, kept, tail = _rows(x, self.start, self.count, -self.overhang)
-            # Dynamo would guard on a view's base and offset.
+            # Dynamo would compile again for each offset of a view, so it gets a copy.
             kept, rest = kept.clone() if dynamic else kept, [head, tail]
         if dynamic:
-            torch._dynamo.maybe_mark_dynamic(kept, 0)
+            mark_batch_dynamic(kept)
         return kept, rest
 
     def merge(self, kept: Tensor, skipped: list[Tensor]) -> Tensor:
@@ -47,19 +48,25 @@ class Window:
             parts = [skipped[0], kept, skipped[1]]
         return torch.cat([part for part in parts if len(part)])
 
-    def select(self, argument: Any) -> Any:
-        """The kept rows of a block's further argument, if it has a row for each sample."""
-        if not isinstance(argument, Tensor) or argument.shape[:1] != (self.total,):
-            return argument
-        is_shared_attention_mask = argument.shape == (self.total, self.total)
-        return argument if is_shared_attention_mask else self.split(argument)[0]
+    def skipped(self, x: Tensor) -> Tensor:
+        """The skipped samples, in order. A sample may have several rows, as windows do."""
+        return torch.cat(self._for_rows(len(x) // self.total).split(x)[1])
+
+    def interleave(self, kept: Tensor, skipped: Tensor) -> Tensor:
+        """The whole batch, from the kept samples and those that `skipped` gives."""
+        rows = self._for_rows(len(kept) // self.count)
+        sizes = [len(skipped)] if self.overhang > 0 else [rows.start, -rows.overhang]
+        return rows.merge(kept, list(_rows(skipped, *sizes)))
+
+    def _for_rows(self, each: int) -> "Window":
+        return Window(self.total * each, self.start * each, self.count * each)
 
 
 def _rows(x: Tensor, *sizes: int) -> Sequence[Tensor]:
     """`x.split(sizes)`, with a gradient that stays channels-last.
 
-    For an unused part autograd makes zeros in the default layout, and one such part would turn
-    the whole gradient round, at the cost of several copies.
+    For an unused part, autograd makes zeros in the default layout. One such part would convert
+    the whole gradient to that layout, at the cost of several copies.
     """
     if x.ndim == 4 and x.stride(1) == 1:
         return [part.movedim(3, 1) for part in x.movedim(1, 3).split(sizes)]
@@ -67,15 +74,15 @@ def _rows(x: Tensor, *sizes: int) -> Sequence[Tensor]:
     return parts
 
 
-def draw_window(total: int, survival: float, luck: tuple[float, float], fewest: int) -> Window:
+def draw_window(total: int, survival: float, uniforms: tuple[float, float], fewest: int) -> Window:
     """Keep `total * survival` samples on average, and either none or at least `fewest`."""
     expected = total * survival
     fewest = min(fewest, total)
     if expected < fewest:
-        count = fewest if luck[0] * fewest < expected else 0
+        count = fewest if uniforms[0] * fewest < expected else 0
     else:
-        count = min(total, int(expected + luck[0]))
-    return Window(total, int(luck[1] * total) if count < total else 0, count)
+        count = min(total, int(expected + uniforms[0]))
+    return Window(total, int(uniforms[1] * total) if count < total else 0, count)
 
 
 class Computed(nn.Module):

@@ -4,7 +4,7 @@ Nearly every branch ends in a layer that is linear in its weights. Scaling those
 no pass over the activations, and the same weights take the scale for good when it is folded in.
 """
 
-from collections.abc import Iterator, MutableMapping, Set
+from collections.abc import Iterator, MutableMapping, Sequence, Set
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -20,8 +20,8 @@ Swap = tuple[MutableMapping[str, Any], str, Any]
 _TORCH = "torch.nn.modules"
 _AFFINE = "weight bias"
 
-# Layers, by the owner of their `forward`, and the attributes that they end in. An empty entry
-# lets a positive factor through unchanged.
+# Layers, by the class that defines their `forward`, and the attributes that they apply last.
+# An empty entry means that a positive factor on the layer's input is the same factor on its output.
 _ENDINGS = {
     f"{_TORCH}.linear.Linear": _AFFINE,
     **{f"{_TORCH}.conv.Conv{kind}{n}d": _AFFINE for kind in ("", "Transpose") for n in (1, 2, 3)},
@@ -51,7 +51,8 @@ _ENDINGS = {
     "timm.layers.attention.Attention": "proj",
     "timm.layers.layer_scale.LayerScale": "gamma",
     "timm.layers.layer_scale.LayerScale2d": "gamma",
-    "timm.models._efficientnet_blocks.LayerScale2d": "gamma",
+    "timm.models._efficientnet_blocks.LayerScale2d": "gamma",  # where timm 1.0.20 has these two
+    "timm.models.vision_transformer.LayerScale": "gamma",
     **{
         f"timm.layers.mlp.{name}": "fc2"
         for name in ("Mlp", "GluMlp", "SwiGLU", "GlobalResponseNormMlp")
@@ -61,7 +62,7 @@ _ENDINGS = {
     "transformers.models.vit.modeling_vit.ViTMLP": "fc2",
 }
 
-# `x * gate(x)` lets a factor through once the gate's first weight is divided by it.
+# `x * gate(x)` passes on a factor on `x` if the gate's first weight is divided by that factor.
 _CHANNEL_GATES = {"timm.layers.squeeze_excite.SEModule": "fc1", "timm.layers.eca.EcaModule": "conv"}
 
 
@@ -80,8 +81,10 @@ class Weight(NamedTuple):
         owner = self.owner
         return owner._parameters if self.name in owner._parameters else owner._buffers
 
-    def scaled(self, scale: Scale) -> Tensor:
-        return self.tensor / (scale + (scale == 0)) if self.inverse else self.tensor * scale
+    def scaled(self, scale: Scale, value: Tensor | None = None) -> Tensor:
+        """The weight, or a saved value of it, once it has taken the scale."""
+        value = self.tensor if value is None else value
+        return value / (scale + (scale == 0)) if self.inverse else value * scale
 
 
 def foldable_weights(block: nn.Module, adapter: Adapter, tied: Set[str]) -> list[Weight] | None:
@@ -93,21 +96,21 @@ def foldable_weights(block: nn.Module, adapter: Adapter, tied: Set[str]) -> list
     return weights if shared.isdisjoint(weight.tensor for weight in weights) else None
 
 
-def scale_swaps(block: nn.Module, adapter: Adapter, tied: Set[str], scale: Scale) -> list[Swap]:
-    """What to put in place while the block runs, for its branches to be multiplied by `scale`."""
-    weights = foldable_weights(block, adapter, tied)
-    if weights is not None:
-        return [(weight.store, weight.name, weight.scaled(scale)) for weight in weights]
-    swaps: list[Swap] = []
-    for path in last_layers(block, adapter):
-        parent, _, name = path.rpartition(".")
-        stand_in = _Scaled(block.get_submodule(path), scale)
-        swaps.append((block.get_submodule(parent)._modules, name, stand_in))
-    return swaps
+def output_swaps(block: nn.Module, paths: Sequence[str], scale: Scale) -> list[Swap]:
+    """Swaps that multiply these layers' outputs by `scale`. None counts as the identity."""
+    return [swap_layer(block, path, _Scaled(_get(block, path), scale)) for path in paths]
+
+
+def swap_layer(block: nn.Module, path: str, stand_in: nn.Module) -> Swap:
+    parent, _, name = path.rpartition(".")
+    owner = block.get_submodule(parent)
+    return owner._modules if name in owner._modules else vars(owner), name, stand_in
 
 
 def last_layers(block: nn.Module, adapter: Adapter) -> list[str]:
     """For each branch, the layer whose output is scaled where no weights can be."""
+    if adapter.origin == "drop-path":
+        return list(adapter.ends)
     paths = []
     for end in adapter.ends:
         layers = [name for name in end.split() if isinstance(_get(block, name), nn.Module)]
@@ -129,7 +132,7 @@ def scale_output(output: Any, scale: Scale) -> Any:
 
 
 @contextmanager
-def swapped(swaps: list[Swap]) -> Iterator[None]:
+def swapped(swaps: Sequence[Swap]) -> Iterator[None]:
     """Replace attributes for the length of a call, as `torch.func.functional_call` does."""
     originals = [(store, name, store[name]) for store, name, _ in swaps]
     try:
@@ -142,16 +145,16 @@ def swapped(swaps: list[Swap]) -> Iterator[None]:
 
 
 class _Scaled(nn.Module):
-    def __init__(self, layer: nn.Module, scale: Scale) -> None:
+    def __init__(self, layer: nn.Module | None, scale: Scale) -> None:
         super().__init__()
-        self.layer, self.scale = layer, scale
+        self.layer, self.scale = nn.Identity() if layer is None else layer, scale
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return scale_output(self.layer(*args, **kwargs), self.scale)
 
 
 def _get(module: nn.Module, name: str) -> Any:
-    """The part with this dotted name. A missing one is an obstacle, unlike one set to None."""
+    """The part with this dotted name, which may be None. NotImplemented if there is none."""
     try:
         return attrgetter(name)(module)
     except AttributeError:
@@ -159,7 +162,10 @@ def _get(module: nn.Module, name: str) -> Any:
 
 
 def _find_weights(module: nn.Module, names: list[str], found: list[Weight]) -> bool | None:
-    """Walk back through the named parts: True at weights, False at an obstacle, else None."""
+    """Go backwards through the named parts, and collect weights that can take a scale.
+
+    True once they are found, False at a layer that is not linear, and None to look further back.
+    """
     for name in reversed(names):
         part = _get(module, name)
         if part is None:

@@ -43,19 +43,27 @@ _FAMILIES: dict[str, tuple[Callable[..., float], str, bool]] = {
 }
 
 
+def own(position: float, progress: float) -> float:
+    """Stands for the model's own drop-path rates, which `StochasticDepth` reads from it."""
+    raise ValueError("The schedule 'own' has no rates without a model.")
+
+
 def parse_schedule(text: str) -> Schedule:
     """The function `(position, progress) -> death rate` that a name or `family:numbers` means.
 
     With position `x` and progress `k`, `fixed:D` is `x D`, `ramp:A,B` is `x ((1-k) A + k B)`,
     `linear:W` is `clip((x-k) / W, 0, 1)` and `aggressive:S` is `min(1, (1-k) x / S)`.
+    `own` takes each block's rate from the model's drop-path.
 
     >>> parse_schedule("half-to-full")(1.0, 0.25)
     0.75
     """
     name = text.strip().lower().replace("_to_", "-to-")
+    if name == "own":
+        return own
     family, _, arguments = NAMED.get(name, name).partition(":")
     if family not in _FAMILIES:
-        choices = [*NAMED, *(usage for _, usage, _ in _FAMILIES.values())]
+        choices = ["own", *NAMED, *(usage for _, usage, _ in _FAMILIES.values())]
         nearest = difflib.get_close_matches(name, choices, n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
         raise ValueError(f"Unknown schedule {text!r}.{hint} Choose from: {', '.join(choices)}.")

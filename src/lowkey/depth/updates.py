@@ -20,7 +20,7 @@ from lowkey.depth.gate import Gate
 Branch = tuple[Gate, list[nn.Parameter]]
 
 _gates: weakref.WeakKeyDictionary[nn.Module, Gate] = weakref.WeakKeyDictionary()
-_branches: weakref.WeakKeyDictionary[Optimizer, tuple[int, list[Branch]]] = (
+_branches: weakref.WeakKeyDictionary[Optimizer, tuple[object, list[Branch]]] = (
     weakref.WeakKeyDictionary()
 )
 _hooks: list[RemovableHandle] = []
@@ -69,10 +69,8 @@ def _then_prepare(closure: Callable[[], Any], optimizer: Optimizer) -> Callable[
 
 
 def _prepare(optimizer: Optimizer, is_update: bool = True) -> None:
-    branches = _branches_of(optimizer)
-    if branches and all(
-        gate.usage.evaluated and gate.luck and not gate.passes for gate, _ in branches
-    ):
+    branches = [branch for branch in _branches_of(optimizer) if branch[0].is_active]
+    if branches and all(gate.uniforms and gate.usage.modes == {False} for gate, _ in branches):
         warnings.warn(
             "Stochastic depth has no effect on blocks in eval mode. Call model.train().",
             RuntimeWarning,
@@ -111,14 +109,16 @@ def _first_momentum(parameter: nn.Parameter, group: dict[str, Any]) -> torch.Ten
 
 
 def _branches_of(optimizer: Optimizer) -> list[Branch]:
-    """The gates whose branches this optimizer trains, with those parameters."""
+    """The gates whose blocks this optimizer trains, each with its branch's parameters."""
     size = sum(len(group["params"]) for group in optimizer.param_groups)
-    if _branches.get(optimizer, (None,))[0] != size:
+    key, found = _branches.get(optimizer, (None, []))
+    # A gate may learn which parameters are its branch's only in its first pass.
+    if key != (size, sum(gate.is_checked for gate, _ in found)):
         trained = {p for group in optimizer.param_groups for p in group["params"]}
         found = []
         for block, gate in list(_gates.items()):
             named = gate.branch_parameters(block).items()
-            if own := [p for name, p in named if p in trained and name not in gate.tied]:
-                found.append((gate, own))
-        _branches[optimizer] = size, found
-    return _branches[optimizer][1]
+            if not trained.isdisjoint(block.parameters()):
+                found.append((gate, [p for n, p in named if p in trained and n not in gate.tied]))
+        _branches[optimizer] = (size, sum(gate.is_checked for gate, _ in found)), found
+    return found
