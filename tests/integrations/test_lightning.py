@@ -46,13 +46,13 @@ def fit(tmp_path):
         def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
             optimizer.zero_grad(set_to_none=False)
 
-    def fit(seed=0, resume=None, train=True, **options):
+    def fit(seed=0, resume=None, train=True, before=(), after=(), saving=None, **options):
         torch.manual_seed(seed)
         callback = StochasticDepthCallback("half-to-fixed")
         module = Module(callback)
-        saver = ModelCheckpoint(tmp_path / str(seed), "{epoch}", save_top_k=-1)
+        saver = ModelCheckpoint(tmp_path / str(seed), "{epoch}", save_top_k=-1, **saving or {})
         trainer = lightning.Trainer(
-            accelerator="cpu", callbacks=[callback, saver], logger=False, **options
+            accelerator="cpu", callbacks=[*before, callback, *after, saver], logger=False, **options
         )
         if train:
             trainer.fit(module, LOADER, ckpt_path=resume and tmp_path / resume)
@@ -91,6 +91,25 @@ def test_a_checkpoint_is_tested_with_its_scale(fit, tmp_path):
     fresh, _, trainer = fit(seed=1, train=False)
     (result,) = trainer.test(fresh, LOADER, ckpt_path=tmp_path / "0/epoch=1.ckpt")
     assert result["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_checkpoint_loads_without_the_callback(fit, tmp_path, weights_only):
+    module = fit(max_epochs=2, saving={"save_weights_only": weights_only})[0]
+    loaded = type(module).load_from_checkpoint(tmp_path / "0/epoch=1.ckpt", callback=None)
+    close(loaded.model.eval()(X), module.model.eval()(X))
+
+
+def test_weights_are_averaged_whichever_callback_comes_first(fit, tmp_path):
+    from lightning.pytorch.callbacks import EMAWeightAveraging
+
+    first = fit(max_epochs=3, before=[EMAWeightAveraging(decay=0.5)])[0]
+    loaded = type(first).load_from_checkpoint(tmp_path / "0/epoch=2.ckpt", callback=None)
+    close(loaded.model.eval()(X), first.model.eval()(X))
+    for place in ("before", "after"):
+        averaging = {place: [EMAWeightAveraging(decay=0.5)]}
+        resumed = fit(seed=1, resume="0/epoch=0.ckpt", max_epochs=3, **averaging)[0]
+        close(resumed.state_dict(), first.state_dict(), rtol=0, atol=0)
 
 
 def test_a_teacher_is_never_taken_for_part_of_the_network(fit):

@@ -18,6 +18,11 @@ def make_model(family, seed=0):
     if family == "resnet":
         config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[4], num_labels=3)
         return hf.ResNetForImageClassification(config)
+    if family == "convnext":
+        config = hf.ConvNextConfig(
+            num_stages=1, hidden_sizes=[8], depths=[4], num_labels=3, layer_scale_init_value=1.0
+        )
+        return hf.ConvNextForImageClassification(config)
     sizes = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 4}
     return hf.ViTForImageClassification(
         hf.ViTConfig(image_size=16, patch_size=8, num_labels=3, **sizes)
@@ -46,7 +51,11 @@ def make_trainer(model, folder, schedule="half-to-fixed", labels=LABELS, **optio
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("resnet", {}), ("vit", {"gradient_checkpointing": True, "gradient_accumulation_steps": 2})],
+    [
+        ("resnet", {}),
+        ("convnext", {}),
+        ("vit", {"gradient_checkpointing": True, "gradient_accumulation_steps": 2}),
+    ],
 )
 def test_a_fit_resumes_exactly_and_saves_a_plain_model(tmp_path, family, options):
     whole, resumed = make_model(family), make_model(family, seed=1)
@@ -59,6 +68,39 @@ def test_a_fit_resumes_exactly_and_saves_a_plain_model(tmp_path, family, options
     loaded, report = type(whole).from_pretrained(tmp_path / "final", output_loading_info=True)
     assert not report["unexpected_keys"] and not report["missing_keys"]
     close(loaded(IMAGES).logits, whole.eval()(IMAGES).logits)
+
+
+@pytest.mark.parametrize("family", ["resnet", "vit", "convnext"])
+def test_a_checkpoint_from_before_the_end_loads_as_it_was(tmp_path, family):
+    from transformers import TrainerCallback
+
+    expected = {}
+
+    class Record(TrainerCallback):
+        def on_save(self, args, state, control, model, **kwargs):
+            expected[state.global_step] = model.eval()(IMAGES).logits
+
+    model = make_model(family)
+    trainer = make_trainer(model, tmp_path)
+    trainer.add_callback(Record())
+    trainer.train()
+    for step in (3, 6):
+        folder = tmp_path / f"checkpoint-{step}"
+        loaded, report = type(model).from_pretrained(folder, output_loading_info=True)
+        assert not report["unexpected_keys"] and not report["missing_keys"]
+        close(loaded(IMAGES).logits, expected[step])
+
+
+@pytest.mark.parametrize("average", [True, False])
+def test_the_loss_does_not_grow_with_the_gpus_of_data_parallel(tmp_path, average):
+    model, losses = make_model("vit").eval(), []
+    trainer = make_trainer(model, tmp_path, "fixed:0", average_tokens_across_devices=average)
+    for gpus in (1, 4):
+        trainer.args._n_gpu = gpus
+        batch = {"pixel_values": IMAGES, "labels": LABELS}
+        _, count = trainer.get_batch_samples(iter([batch]), 1, torch.device("cpu"))
+        losses.append(trainer.compute_loss(model, batch, num_items_in_batch=count))
+    close(*losses)
 
 
 def test_the_schedule_spans_the_fit_and_a_dead_block_stays(tmp_path):

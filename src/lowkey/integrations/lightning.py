@@ -5,19 +5,26 @@ from typing import Any
 from lowkey.depth import Schedule, StochasticDepth
 from lowkey.depth.attachment import gated_blocks
 from lowkey.depth.discovery import survey
+from lowkey.depth.folding import fold_scales
 from lowkey.errors import missing_extra
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.plugins import CheckpointIO
 except ModuleNotFoundError as error:
     raise missing_extra("lightning", error) from error
+
+_UNFOLDED = "lowkey_unfolded"
+# Callbacks that copy the module in `setup`. By name, since Lightning 2.5 has only the second.
+_AVERAGING = {"WeightAveraging", "StochasticWeightAveraging"}
 
 
 class StochasticDepthCallback(Callback):
     """Attach `StochasticDepth(module, schedule, **options)`, and step it before every batch.
 
-    Checkpoints hold its state, so `fit(ckpt_path=...)` resumes the draws exactly. The module stays
-    attached after `fit`, to match those checkpoints; `callback.depth.remove()` makes it plain.
+    Checkpoints hold its state, so `fit(ckpt_path=...)` resumes the draws exactly. Their weights
+    are plain, with any scale folded in, so `load_from_checkpoint` needs no callback. The module
+    stays attached after `fit`; `callback.depth.remove()` makes it plain.
 
     `submodule` names the network to act on, and "" the whole module. It is needed where several
     of the module's children have blocks, since one of them may be a teacher or an average.
@@ -33,6 +40,8 @@ class StochasticDepthCallback(Callback):
         self.options = options
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not isinstance(trainer.strategy.checkpoint_io, _PlainCheckpoints):
+            trainer.strategy.checkpoint_io = _PlainCheckpoints(trainer)
         if (
             hasattr(self, "depth")
             and self.depth.attached
@@ -45,6 +54,10 @@ class StochasticDepthCallback(Callback):
             _check_one_network(pl_module)
         model = pl_module.get_submodule(self.submodule or "")
         self.depth = StochasticDepth(model, self.schedule, **self.options)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        for earlier in callbacks[: callbacks.index(self)]:  # its copy of the module needs gates too
+            if _AVERAGING & {cls.__name__ for cls in type(earlier).__mro__}:
+                earlier.setup(trainer, pl_module, stage)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not gated_blocks(pl_module):
@@ -73,6 +86,36 @@ class StochasticDepthCallback(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.depth.load_state_dict(state_dict)
+
+
+class _PlainCheckpoints(CheckpointIO):
+    """Saves plain weights, and beside them those that folding changed, for resuming exactly.
+
+    A callback's hooks could not do this: they are not called for `save_weights_only`, and an
+    averaging callback may replace the weights after them.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.inner = trainer, trainer.strategy.checkpoint_io
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if "state_dict" in checkpoint:
+            unfolded = fold_scales(self.trainer.lightning_module, checkpoint["state_dict"])
+            if unfolded and "optimizer_states" in checkpoint:
+                checkpoint[_UNFOLDED] = unfolded
+        self.inner.save_checkpoint(checkpoint, *args, **kwargs)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        checkpoint = self.inner.load_checkpoint(*args, **kwargs)
+        if _UNFOLDED in checkpoint and gated_blocks(self.trainer.lightning_module):
+            checkpoint["state_dict"].update(checkpoint[_UNFOLDED])
+        return checkpoint
+
+    def remove_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self.inner.remove_checkpoint(*args, **kwargs)
+
+    def teardown(self) -> None:
+        self.inner.teardown()
 
 
 def _check_one_network(module: LightningModule) -> None:
