@@ -27,6 +27,7 @@ from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
 from lowkey.runs.folder import Run
 from lowkey.training.learner import Learner
+from lowkey.training.plan import settle
 from lowkey.training.world import ALONE
 
 NETWORKS = {"resnet110": "fixed", "resnet56-bottleneck": "off"}  # with the study's depth
@@ -103,7 +104,9 @@ def study(name, data, depth, runs=4, epochs=4):
 def step_seconds(model, depth):
     device = torch.device("cuda")
     settings = {"depth": depth, "train.precision": "auto", "optimizer.learning_rate": 0.01}
-    learner = Learner(model, apply_settings(Config(), LONG_RUN | settings), STEPS, device, ALONE)
+    learner = Learner(
+        model, settle(apply_settings(Config(), LONG_RUN | settings), 100), STEPS, ALONE
+    )
     images = torch.randn(BATCH, 32, 32, 3, device=device).permute(0, 3, 1, 2)
     labels = torch.randint(100, (BATCH,), device=device)
     with repeatable_kernels(device):

@@ -13,14 +13,17 @@ from lowkey.devices import keeping_freed_memory
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
 from lowkey.training.learner import Learner
+from lowkey.training.plan import settle
 from lowkey.training.world import ALONE
 
 STEPS = 20
 
 
 def make_learner(name, device, batch=128, **settings):
-    config = apply_settings(Config(), {"optimizer.learning_rate": 0.01, **settings})
-    learner = Learner(build_model(ModelSpec(name, 100)), config, 1000, torch.device(device), ALONE)
+    config = apply_settings(
+        Config(), {"optimizer.learning_rate": 0.01, "device": device, **settings}
+    )
+    learner = Learner(build_model(ModelSpec(name, 100)), settle(config, 100), 1000, ALONE)
     images = torch.randn(batch, 32, 32, 3, device=device).permute(0, 3, 1, 2)
     labels = torch.randint(100, (batch,), device=device)
     return learner, lambda: learner.step(images, labels, None)

@@ -7,8 +7,10 @@ from hypothesis import settings
 from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from typer.testing import CliRunner
 
 from lowkey.accelerate import graphs
+from lowkey.cli import app
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -24,6 +26,18 @@ def private_cache(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def command():
+    """The command, in this process. With `status`, it must exit with that."""
+
+    def call(*arguments, status=None):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        assert status in (None, result.exit_code), result.output
+        return result
+
+    return call
 
 
 class Recording(TorchDispatchMode):

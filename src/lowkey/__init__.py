@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     )
     from lowkey.errors import UsageError
     from lowkey.runs.classifier import Classifier, load
+    from lowkey.studies.api import compare
 
 __all__ = [
     "Classifier",
@@ -31,6 +32,7 @@ __all__ = [
     "UsageError",
     "auto_beta",
     "beta_for_cap",
+    "compare",
     "confidence_cap",
     "confidence_penalty",
     "load",
@@ -42,7 +44,7 @@ __all__ = [
     "train",
 ]
 
-_HOMES = ("errors", "decay", "depth", "runs.classifier", "api")  # lightest first
+_HOMES = ("errors", "decay", "depth", "runs.classifier", "api", "studies.api")  # lightest first
 
 if not TYPE_CHECKING:
 

@@ -3,6 +3,8 @@
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypedDict
 
 from rich import box, progress
 from rich.cells import cell_len, set_cell_size
@@ -35,8 +37,34 @@ def say(text: str) -> None:
 
 
 def note(text: str) -> None:
-    """Print progress or a warning."""
+    """Print progress, or advice that only matters now."""
     stderr.print(printable(text))
+
+
+class Notice(TypedDict):
+    code: str
+    message: str
+
+
+_recorders: ContextVar[tuple[list[Notice], ...]] = ContextVar("recorders", default=())
+
+
+def warn(code: str, message: str, label: str = "") -> None:
+    """Print a warning about a result, which a run also keeps for its summary and its page."""
+    note(label + message)
+    for heard in _recorders.get():
+        heard.append(Notice(code=code, message=message))
+
+
+@contextmanager
+def recording_warnings() -> Iterator[list[Notice]]:
+    """The list of this thread's warnings, for as long as the context lasts."""
+    heard: list[Notice] = []
+    token = _recorders.set((*_recorders.get(), heard))
+    try:
+        yield heard
+    finally:
+        _recorders.reset(token)
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -4,10 +4,10 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lowkey.errors import UsageError
 
@@ -40,6 +40,22 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
     else:
         has_bfloat16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if has_bfloat16 else torch.float32
+
+
+@torch.no_grad()
+def has_wrong_bfloat16_gradients(model: nn.Module, image_shape: tuple[int, ...]) -> bool:
+    """On the CPU: whether a strided convolution meets a map that is one pixel wide.
+
+    In bfloat16, torch 2.14 leaves part of such a filter's gradient uninitialised.
+    """
+    widths = []
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d) and layer.stride[1] > 1:
+                hook = layer.register_forward_pre_hook(lambda _, x: widths.append(x[0].shape[3]))
+                hooks.enter_context(hook)
+        model.eval()(torch.zeros(1, *image_shape))
+    return 1 in widths
 
 
 def inference_batch_size(pixels: int, device: torch.device) -> int:

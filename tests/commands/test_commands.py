@@ -9,20 +9,14 @@ import sys
 import pytest
 import torch
 from PIL import Image
-from typer.testing import CliRunner
 
 import lowkey
-from lowkey.cli import app
 
 QUICK = ["--model", "quicknet8", "--epochs", 6, "--batch-size", 32]
 
 
-def command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
 @pytest.fixture(scope="module")
-def run(shapes_folder, tmp_path_factory):
+def run(shapes_folder, tmp_path_factory, command):
     out = tmp_path_factory.mktemp("runs") / "shapes"
     result = command("train", shapes_folder, *QUICK, "--out", out)
     assert "Test: accuracy 100.00% on 30 images, calibration error" in result.stdout
@@ -45,7 +39,7 @@ def test_every_public_name_resolves():
     assert all(getattr(lowkey, name).__name__ == name for name in lowkey.__all__)
 
 
-def test_evaluate_repeats_the_summary(run, shapes_folder):
+def test_evaluate_repeats_the_summary(run, shapes_folder, command):
     scores = json.loads(command("evaluate", run, shapes_folder, "--json").stdout)
     test = json.loads((run / "summary.json").read_text())["test"]
     assert scores["split"] == "test"
@@ -53,7 +47,7 @@ def test_evaluate_repeats_the_summary(run, shapes_folder):
     assert "The train split" in command("evaluate", run, shapes_folder, "--split", "train").stdout
 
 
-def test_evaluate_matches_classes_by_name(run, shapes_folder, tmp_path):
+def test_evaluate_matches_classes_by_name(run, shapes_folder, tmp_path, command):
     shutil.copytree(shapes_folder / "test" / "under", tmp_path / "under")
     assert "All the images: accuracy 100.00% on 10" in command("evaluate", run, tmp_path).stdout
     shutil.copytree(shapes_folder / "test" / "high", tmp_path / "hats")
@@ -61,7 +55,9 @@ def test_evaluate_matches_classes_by_name(run, shapes_folder, tmp_path):
     assert result.exit_code == 2 and "hats" in result.stderr
 
 
-def test_predict_reports_an_unreadable_file_and_goes_on(run, shapes_folder, tmp_path, monkeypatch):
+def test_predict_reports_an_unreadable_file_and_goes_on(
+    run, shapes_folder, tmp_path, monkeypatch, command
+):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(run, "moved")
     good, bad = "=[bold]x.png", "broken.png"
@@ -98,7 +94,7 @@ def test_a_split_may_be_spelled_as_its_folder(run, shapes):
         classifier.evaluate(part, "test")
 
 
-def test_a_run_is_never_overwritten(run, shapes_folder):
+def test_a_run_is_never_overwritten(run, shapes_folder, command):
     before = {path: path.read_bytes() for path in run.iterdir()}
     result = command("train", shapes_folder, "--out", run)
     assert result.exit_code == 2 and "never overwrites" in result.stderr
@@ -106,7 +102,7 @@ def test_a_run_is_never_overwritten(run, shapes_folder):
     assert {path: path.read_bytes() for path in run.iterdir()} == before
 
 
-def test_a_runs_config_is_a_recipe_for_the_same_run(run, tmp_path, monkeypatch):
+def test_a_runs_config_is_a_recipe_for_the_same_run(run, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs" / "shapes-1").mkdir(parents=True)
     summary = json.loads(command("train", "--recipe", run / "config.toml", "--json").stdout)
@@ -141,14 +137,14 @@ def test_a_runs_config_is_a_recipe_for_the_same_run(run, tmp_path, monkeypatch):
         (["predict", ".", "."], "not the folder of a run"),
     ],
 )
-def test_a_mistake_is_named_and_leaves_no_run(arguments, message, tmp_path, monkeypatch):
+def test_a_mistake_is_named_and_leaves_no_run(arguments, message, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     result = command(*arguments)
     assert result.exit_code == 2 and message in result.stderr and not result.stdout
     assert not list(tmp_path.glob("runs/*"))
 
 
-def test_a_comparison_too_small_to_hold_anything_out_is_refused(shapes_folder, tmp_path):
+def test_a_comparison_too_small_to_hold_anything_out_is_refused(shapes_folder, tmp_path, command):
     for name, file in [("high", "000.png"), ("middle", "001.png")]:
         (tmp_path / "few" / name).mkdir(parents=True)
         shutil.copy(shapes_folder / "test" / name / file, tmp_path / "few" / name)

@@ -11,17 +11,11 @@ import pytest
 import safetensors.torch
 import timm
 import torch
-from typer.testing import CliRunner
 
 from lowkey import api
-from lowkey.cli import app
 from lowkey.training import inputs
 from lowkey.training import run as training
 from lowkey.training.learner import Learner
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def raising(error):
@@ -32,7 +26,7 @@ def raising(error):
 
 
 @pytest.fixture
-def train(shapes_folder, tmp_path, monkeypatch):
+def train(shapes_folder, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(api, "write_report", lambda paths: (paths[0] / "report.html").touch())
 
@@ -45,7 +39,7 @@ def train(shapes_folder, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "moment", [(inputs, "load_images"), (training, "write_results"), (api, "write_report")]
 )
-def test_ctrl_c_outside_the_epochs_can_be_resumed(train, tmp_path, monkeypatch, moment):
+def test_ctrl_c_outside_the_epochs_can_be_resumed(train, tmp_path, monkeypatch, moment, command):
     with monkeypatch.context() as patch:
         patch.setattr(*moment, raising(KeyboardInterrupt))
         result = train()
@@ -63,7 +57,7 @@ def test_the_advice_on_memory_can_be_followed_with_the_same_out(train, monkeypat
     assert train("--batch-size", 64).exit_code == 0
 
 
-def test_a_full_disk_names_the_file_and_the_way_on(train, monkeypatch):
+def test_a_full_disk_names_the_file_and_the_way_on(train, monkeypatch, command):
     sync, calls = os.fsync, []
 
     def fill_up(descriptor):
@@ -89,7 +83,7 @@ def test_a_full_disk_names_the_file_and_the_way_on(train, monkeypatch):
         ),
     ],
 )
-def test_moved_data_is_asked_for(train, shapes_folder, monkeypatch, name):
+def test_moved_data_is_asked_for(train, shapes_folder, monkeypatch, name, command):
     shutil.copytree(shapes_folder, name)
     with monkeypatch.context() as patch:
         patch.setattr(Learner, "step", raising(KeyboardInterrupt))
@@ -101,7 +95,7 @@ def test_moved_data_is_asked_for(train, shapes_folder, monkeypatch, name):
 
 
 def test_a_depth_that_cannot_act_is_refused_before_the_head_is_fitted(
-    shapes_folder, tmp_path, monkeypatch
+    shapes_folder, tmp_path, monkeypatch, command
 ):
     backbone = timm.create_model("test_resnet", num_classes=0)
     safetensors.torch.save_file(backbone.state_dict(), tmp_path / "weights.safetensors")
@@ -119,7 +113,7 @@ def test_a_depth_that_cannot_act_is_refused_before_the_head_is_fitted(
 
 
 @pytest.mark.parametrize("where", ["lowkey.runs.classifier.build_model", "torch.nn.Conv2d.forward"])
-def test_prediction_out_of_memory_is_no_damage(train, shapes_folder, monkeypatch, where):
+def test_prediction_out_of_memory_is_no_damage(train, shapes_folder, monkeypatch, where, command):
     train()
     monkeypatch.setattr(where, lambda *_: torch.empty(2**60, dtype=torch.uint8))
     for verb in ("predict", "evaluate"):
@@ -136,7 +130,7 @@ def cut(train, monkeypatch):
     return Path("run")
 
 
-def test_a_folder_that_cannot_be_written_keeps_its_state(cut, monkeypatch):
+def test_a_folder_that_cannot_be_written_keeps_its_state(cut, monkeypatch, command):
     """Simulated, since permissions do not bind an administrator."""
     before = {path: path.read_bytes() for path in cut.iterdir()}
 
@@ -156,7 +150,7 @@ class MakesAFolder:
         return os.mkdir, ("made by a pickle",)
 
 
-def test_a_checkpoint_runs_no_code(cut):
+def test_a_checkpoint_runs_no_code(cut, command):
     torch.save({"learner": MakesAFolder()}, cut / "checkpoint.pt")
     result = command("resume", cut)
     assert result.exit_code == 2 and "damaged" in result.stderr

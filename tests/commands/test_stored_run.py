@@ -9,16 +9,11 @@ import numpy as np
 import pytest
 import tomli_w
 import torch
-from typer.testing import CliRunner
+from safetensors.torch import load_file
 
 import lowkey
-from lowkey.cli import app
 from lowkey.report.page import write_report
 from lowkey.runs.folder import Run
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.fixture
@@ -59,7 +54,7 @@ def test_a_run_with_a_curve_predicts_and_reports(curved):
 
 
 @pytest.mark.slow
-def test_a_study_reports_and_is_extended_without_training_again(stored):
+def test_a_study_reports_and_is_extended_without_training_again(stored, command):
     study = stored / "study"
     assert "output-decay=auto" in write_report([study]).read_text("utf-8")
     before = json.loads((study / "results.json").read_bytes())["arms"]
@@ -75,6 +70,42 @@ def test_a_study_reports_and_is_extended_without_training_again(stored):
     assert result.exit_code == 0 and "4 runs, 2 of them still to train" in result.stderr
 
 
+@pytest.fixture
+def interrupted(tmp_path):
+    return Path(shutil.copytree(Path(__file__).with_name("format-2-interrupted"), tmp_path / "cut"))
+
+
+def test_a_checkpoint_of_format_2_ends_as_an_unbroken_run_did(interrupted, capsys):
+    """It has two optimizers, stochastic depth, and Output Decay with a history."""
+    resumed = lowkey.resume(interrupted / "interrupted", interrupted / "data.npz", device="cpu")
+    assert "Resuming at step 4 of 6" in capsys.readouterr().err
+    unbroken = load_file(interrupted / "unbroken.safetensors")
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken, atol=1e-3, rtol=0)
+
+
+def test_an_interrupted_study_goes_on_from_its_checkpoint(interrupted, command):
+    result = command("resume", interrupted / "study", status=0)
+    assert "1 of them still to train" in result.stderr and "Resuming at step 2" in result.stderr
+    (arm,) = json.loads((interrupted / "study/results.json").read_bytes())["arms"]
+    assert arm["seeds"] == [0, 1]
+
+
+def test_an_old_run_can_be_gone_on_from(stored, tmp_path):
+    with np.load(stored / "data.npz") as arrays:
+        data = {"train": (arrays["x_train"], arrays["y_train"])}
+    later = lowkey.train(data, init=stored / "finished", out=tmp_path / "later")
+    held_out = [
+        set(Run(path).predictions("val").names) for path in (later.path, stored / "finished")
+    ]
+    assert held_out[0] and held_out[0] <= held_out[1]
+
+
+def test_a_bug_of_lowkeys_is_not_blamed_on_the_run(stored, command, monkeypatch):
+    monkeypatch.setattr("lowkey.report.findings.run_table", lambda runs: {}["bug"])
+    with pytest.raises(KeyError, match="bug"):
+        command("report", stored / "finished")
+
+
 def edit(path, changes):
     """Change a file's keys as a person might. None takes the key out."""
     loads, dumps = json.loads, json.dumps
@@ -87,26 +118,26 @@ def edit(path, changes):
 @pytest.mark.parametrize(
     ("file", "changes", "arguments", "cause"),
     [
-        ("finished/summary.json", {"classes": None}, "report finished", "no 'classes'"),
+        ("finished/summary.json", {"classes": None}, "report finished", "`classes`"),
         ("finished/summary.json", {"test": 3}, "resume finished", "finished"),
-        ("finished/summary.json", {"format": None}, "predict finished .", "no 'format'"),
-        ("finished/config.toml", {"data": None}, "report finished", "no 'data'"),
-        ("finished/evidence.json", {"features": {}}, "report finished", "no 'points'"),
-        ("finished/model.json", {"temperature": -1}, "predict finished .", "above 0"),
+        ("finished/summary.json", {"format": None}, "predict finished .", "`format`"),
+        ("finished/config.toml", {"data": 3}, "report finished", "config.toml"),
+        ("finished/evidence.json", {"features": {}}, "report finished", "`points`"),
+        ("finished/model.json", {"temperature": -1}, "predict finished .", "temperature"),
         ("finished/model.json", {"classes": ["one"]}, "predict finished .", "2 names"),
-        ("finished/model.json", {"classes": [0, 1]}, "predict finished .", "2 names"),
-        ("finished/model.json", {"std": [0]}, "predict finished .", "above 0"),
+        ("finished/model.json", {"classes": [0, 1]}, "predict finished .", "classes"),
+        ("finished/model.json", {"std": [0]}, "predict finished .", "std"),
         ("finished/model.json", {"mean": [0, 0]}, "predict finished .", "model.json"),
         (
             "interrupted/run.json",
             {"fingerprint": None},
             "resume interrupted --data data.npz",
-            "no 'fingerprint'",
+            "`fingerprint`",
         ),
-        ("study/results.json", {"arms": None}, "report study", "no 'arms'"),
+        ("study/results.json", {"arms": None}, "report study", "`arms`"),
     ],
 )
-def test_an_edited_file_is_named(stored, monkeypatch, file, changes, arguments, cause):
+def test_an_edited_file_is_named(stored, monkeypatch, file, changes, arguments, cause, command):
     monkeypatch.chdir(stored)
     edit(stored / file, changes)
     result = command(*arguments.split())

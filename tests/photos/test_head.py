@@ -4,11 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lowkey.audit.calibration import fit_calibration
 from lowkey.audit.metrics import score
 from lowkey.audit.suspects import suspects_from_logits
-from lowkey.decay import confidence_penalty, output_decay
+from lowkey.decay import auto_beta, confidence_penalty, output_decay
 from lowkey.models.pretrained import NormalizedHead
 from lowkey.training import head as fitting
+from lowkey.training.plan import TUNED_FACTORS
 
 
 def clusters(count, classes, spread=1.0, width=24):
@@ -20,8 +22,10 @@ def clusters(count, classes, spread=1.0, width=24):
 def fit(features, labels, groups=None, device="cpu", **options):
     head = NormalizedHead(features.shape[1], int(labels.max()) + 1).to(device)
     groups = torch.arange(len(labels)) if groups is None else groups
+    options.setdefault("betas", [f * auto_beta(head.out_features) for f in TUNED_FACTORS["head"]])
     result = fitting.fit_head(SimpleNamespace(head=head), features, labels, groups, **options)
-    return head.cpu(), result
+    calibration = fit_calibration(result.out_of_fold_logits[result.judged], labels[result.judged])
+    return head.cpu(), SimpleNamespace(**vars(result), calibration=calibration)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +35,7 @@ def fit(features, labels, groups=None, device="cpu", **options):
 def test_the_head_minimises_the_stated_loss_on_all_images(options, monkeypatch):
     monkeypatch.setattr(fitting, "CHUNK_LOGITS", 200)
     features, labels = clusters(90, 3)
-    head, _ = fit(features, labels, output_decay=0.5, weight_decay=0.01, **options)
+    head, _ = fit(features, labels, betas=[0.5], weight_decay=0.01, **options)
 
     inputs = F.pad(F.normalize(features - features.mean(0)), (0, 1), value=fitting.BIAS_INPUT)
     weights = torch.zeros(25, 3, requires_grad=True)
@@ -66,7 +70,7 @@ def test_wrong_labels_are_survived_counted_and_found(device, search_images, monk
     assert wrong[found.indices].sum() > 0.8 * max(len(found.indices), wrong.sum())
 
 
-def test_robust_wrong_labels_beats_plain_cross_entropy(monkeypatch):
+def test_allowing_for_wrong_labels_beats_plain_cross_entropy(monkeypatch):
     features, truth = clusters(2400, 8, spread=1.2)
     labels = (truth[:400] + (torch.rand(400) < 0.4) * torch.randint(1, 8, (400,))) % 8
     robust, _ = fit(features[:400], labels)
@@ -80,7 +84,7 @@ def test_the_search_leaves_a_start_that_is_too_strong():
     torch.manual_seed(0)
     features = torch.randn(600, 12) * torch.logspace(1, -1, 12)
     labels = (features[:, -1] + 0.02 * features[:, 0] > 0).long()  # it needs a faint direction
-    tuned, fixed = (fit(features, labels, weight_decay=value)[1] for value in ("tune", 1e-3))
+    tuned, fixed = (fit(features, labels, weight_decay=value)[1] for value in (None, 1e-3))
     accuracies = [score(r.out_of_fold_logits, labels)["accuracy"] for r in (tuned, fixed)]
     assert tuned.weight_decay < 1e-4
     assert accuracies[0] > accuracies[1] + 0.05

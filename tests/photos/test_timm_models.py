@@ -8,10 +8,10 @@ import torch
 
 import lowkey
 from lowkey.config.recipes import choose_config, view_of
+from lowkey.config.settings import stored_config
 from lowkey.data.sources import open_source
 from lowkey.data.view import View
 from lowkey.runs.folder import Run
-from lowkey.training.run import stored_config
 
 
 @pytest.mark.parametrize(

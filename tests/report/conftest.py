@@ -43,7 +43,7 @@ def run_with(runs, tmp_path):
         if logits is not None:
             Predictions(logits, labels, list(map(str, range(len(labels))))).save(folder, split)
             summary["classes"] = [f"kind {index}" for index in range(logits.shape[1])]
-            summary[split] = score(logits, labels)
+            summary[split] = score(logits, labels) | {"uncalibrated_ece": 0.0}
         (folder / "summary.json").write_text(json.dumps(summary | changes))
         return folder
 
@@ -78,13 +78,17 @@ def study_of(runs, tmp_path):
                 "high": mean - base + 0.02,
             }
             accuracy = {"mean": mean, "min": mean - 0.01, "max": mean + 0.03}
+            accuracy |= dict.fromkeys(["std", "p", "significant"])
             accuracy |= dict.fromkeys(gain) if name == baseline else gain
             entry = {"name": name, "group": group, "baseline": baseline, "settings": settings}
+            entry |= {"select": "last", "split": "test", "published": None}
+            entry |= {"seeds": [0], "paired_seeds": [0]}
             entries.append(
                 {**entry, "runs": [] if entries else ["run"], "metrics": {"accuracy": accuracy}}
             )
         results = {"title": "A study", "reduced": reduced, "sweep": sweep, "arms": entries}
-        results |= {"verdicts": ["It <b>won</b>."], "notes": [], "tables": []}
+        results |= {"verdicts": ["It <b>won</b>."], "notes": [], "tables": [], "winners": {}}
+        results |= {"format": 1, "name": "study", "baseline": "", "split": "test", "seeds": [0]}
         (folder / "study.json").write_text("{}")
         (folder / "results.json").write_text(json.dumps(results))
         return folder

@@ -1,10 +1,9 @@
 import json
+from functools import partial
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
-from lowkey.cli import app
 from lowkey.studies import execution
 
 
@@ -35,16 +34,10 @@ def tiny():
 
 
 @pytest.fixture
-def lowkey(monkeypatch):
+def lowkey(command, monkeypatch):
     """The command, in this process. The page takes seconds, so slow tests see to it."""
     monkeypatch.setattr(execution, "write_report", lambda paths: paths[0] / "report.html")
-
-    def call(*arguments, status=0):
-        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return result
-
-    return call
+    return partial(command, status=0)
 
 
 @pytest.fixture

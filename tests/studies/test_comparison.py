@@ -151,9 +151,9 @@ def test_a_saved_plan_gives_the_same_runs_and_a_bad_one_is_refused(tmp_path):
     text = path.read_text()
     for damaged, message in [
         (text.replace('"format": 1', '"format": 2'), "study format 2"),
-        (text[:100], "Cannot read"),
-        (text.replace('"seeds": [', '"seeds": ["../0",'), "Cannot read"),
-        ("[]", "Cannot read"),
+        (text[:100], "is damaged"),
+        (text.replace('"seeds": [', '"seeds": ["../0",'), "is damaged"),
+        ("[]", "is damaged"),
     ]:
         path.write_text(damaged)
         with pytest.raises(UsageError, match=message):

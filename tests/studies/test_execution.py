@@ -37,10 +37,10 @@ def trained(monkeypatch):
 
     log, train_run = Log(), workers.train_run
 
-    def spy(config, folder, inputs, **lane):
+    def spy(config, folder, inputs, context):
         log.append(config)
         log.trouble(config)
-        return train_run(config, folder, inputs, **lane)
+        return train_run(config, folder, inputs, context)
 
     monkeypatch.setattr(workers, "train_run", spy)
     return log
@@ -198,4 +198,4 @@ def test_cluster_slots_fit_the_smallest_machine():
 
 
 def test_a_machine_that_does_not_share_the_folder_trains_nothing(tmp_path):
-    assert "does not share" in attempt(None, Slot("cpu", 1, False), tmp_path / "token").reason
+    assert "does not share" in attempt(None, Slot("cpu", 1, False), tmp_path / "token", {}).reason

@@ -17,6 +17,7 @@ from lowkey.runs.folder import Run
 from lowkey.studies import workers
 from lowkey.training.estimate import Costs
 from lowkey.training.learner import Learner
+from lowkey.training.plan import settle
 from lowkey.training.world import ALONE
 
 RUNS = {
@@ -192,7 +193,7 @@ def test_every_network_and_loss_of_the_recipes_takes_a_step():
         size = data.side, data.side
         units = config.model.feature_units
         model = build_model(ModelSpec(config.model.name, data.classes, data.channels, size, units))
-        learner = Learner(model, config, 1, torch.device("cpu"), ALONE)
+        learner = Learner(model, settle(apply_settings(config, {"device": "cpu"}), 10), 1, ALONE)
         before = model.get_classifier().weight.detach().clone()
         _, loss = learner.step(torch.randn(2, data.channels, *size), torch.tensor([0, 1]), None)
         assert loss.isfinite(), config

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +21,9 @@ from lowkey.studies.results import collect
 from lowkey.studies.statistics import Measurement, paired_difference
 
 IMAGES = 200
+STORED = json.loads(
+    (Path(__file__).parents[1] / "commands/format-1/finished/summary.json").read_bytes()
+) | {"best_test_epoch": None}
 
 
 def arm(name, *epochs, group=""):
@@ -30,9 +34,9 @@ def arm(name, *epochs, group=""):
 def finish(folder, test, val=100, val_label=0, seconds=1.0, hardware="here", shared=False):
     """A run that gets the first `test` and `val` of 200 images right."""
     folder.mkdir(parents=True)
-    summary = {"format": 1, "mode": "scratch", "temperature": 2.0, "train_seconds": seconds}
+    summary = STORED | {"temperature": 2.0, "train_seconds": seconds}
     for split, right, label in (("test", test, 0), ("val", val, val_label)):
-        summary[split] = None if right is None else {"accuracy": right / IMAGES}
+        summary[split] = None if right is None else STORED["test"] | {"accuracy": right / IMAGES}
         if right is not None:
             logits = torch.eye(2)[(label + (torch.arange(IMAGES) >= right)) % 2]
             names = list(map(str, range(IMAGES)))

@@ -45,7 +45,7 @@ def steps(monkeypatch):
 
     def spy(self, *batch):
         log.trouble(self)
-        log.append(self.config.train.seed)
+        log.append(self.training.train.seed)
         return step(self, *batch)
 
     monkeypatch.setattr(Learner, "step", spy)
@@ -95,7 +95,7 @@ def test_as_many_runs_share_as_memory_allows(jobs, steps):
     holding = set()
 
     def claim(learner):
-        holding.add(seed := learner.config.train.seed)
+        holding.add(seed := learner.training.train.seed)
         if len(holding) > 2 or seed == 3:
             holding.remove(seed)
             raise torch.OutOfMemoryError("CUDA out of memory.")
@@ -114,5 +114,5 @@ def test_as_many_runs_share_as_memory_allows(jobs, steps):
 def test_each_process_has_lanes_of_its_own(jobs, device):
     train(jobs("alone"), device, 1)
     slots = [Slot(device, torch.get_num_threads(), True, 2)] * 2
-    assert [failure for _, failure in train_in_processes(jobs("shared"), slots)] == [None] * 4
+    assert [failure for _, failure in train_in_processes(jobs("shared"), slots, {})] == [None] * 4
     assert weights(jobs("shared")) == weights(jobs("alone"))

@@ -1,4 +1,5 @@
 import copy
+import random
 import signal
 
 import pytest
@@ -18,6 +19,7 @@ from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
 from lowkey.training.learner import Learner
 from lowkey.training.optimizers import Optimizers
+from lowkey.training.plan import settle
 from lowkey.training.world import ALONE, World
 
 STEPS = 6
@@ -31,8 +33,9 @@ def network(name="resnet14"):
 def trained(model, device, settings, world=ALONE):
     """A learner after two short epochs, on batches of two sizes."""
     config = apply_settings(Config(), {"epochs": 2, "optimizer.learning_rate": 0.01, **settings})
+    config = apply_settings(config, {"device": device})
     dtype, device = next(model.parameters()).dtype, torch.device(device)
-    learner = Learner(copy.deepcopy(model), config, STEPS // 2, device, world, {7, 8})
+    learner = Learner(copy.deepcopy(model), settle(config, 5), STEPS // 2, world, {7, 8})
     draws = torch.Generator().manual_seed(0)
     with repeatable_kernels(device):
         for count in [8, 8, 7] * 2:
@@ -87,8 +90,10 @@ def test_dropout_draws_anew_at_each_replay(graph_device):
 
 
 def test_a_dead_block_is_not_replayed_and_never_moves(graph_device):
-    config = apply_settings(Config(), {"epochs": 1, "depth": "half-to-fixed"})
-    learner = Learner(network("resnet20"), config, 6, torch.device(graph_device), ALONE)
+    config = apply_settings(
+        Config(), {"epochs": 1, "depth": "half-to-fixed", "device": graph_device}
+    )
+    learner = Learner(network("resnet20"), settle(config, 5), 6, ALONE)
     branches = [learner.model.get_submodule(name).branch for name in learner.depth.names]
     for _ in range(5):
         before = [copy.deepcopy(branch.state_dict()) for branch in branches]
@@ -170,14 +175,20 @@ class Peeking(nn.Linear):
         return super().forward(images.flatten(1)) / images.abs().max().item()
 
 
+class Dithering(nn.Linear):
+    def forward(self, images):
+        return super().forward(images.flatten(1)) + 0 * random.random()
+
+
 @pytest.mark.parametrize(
     ("model", "settings", "cause"),
     [
+        (Dithering(192, 5), {}, "random numbers on the host"),
         (Peeking(192, 5), {}, "synchronizing"),
         (network(), {"depth": "fixed", "depth.mode": "sample"}, "depth.mode=sample"),
         (nn.Sequential(network()), {"depth": "fixed"}, "lowkey's own networks"),
     ],
-    ids=["reads-on-the-host", "sample-mode", "another-library"],
+    ids=["draws-on-the-host", "reads-on-the-host", "sample-mode", "another-library"],
 )
 def test_what_cannot_be_captured_takes_the_eager_step(model, settings, cause, graph_device, capsys):
     learner = trained(model, graph_device, settings)

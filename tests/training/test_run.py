@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 import lowkey
+from lowkey.config.settings import stored_config
 from lowkey.errors import Interrupted, UsageError
 from lowkey.runs.folder import Predictions, Run, locked
 from lowkey.training import checkpoints
@@ -131,7 +132,7 @@ def test_damage_to_a_checkpoints_directory_is_only_damage(cut):
         content[position] ^= 16
         (cut / checkpoints.LATEST).write_bytes(content)
         try:
-            assert checkpoints.load_checkpoint(cut)["learner"]["steps_taken"] == 7
+            assert checkpoints.load_checkpoint(cut).learner["steps_taken"] == 7
         except UsageError as error:
             assert "are damaged" in str(error)
 
@@ -169,7 +170,7 @@ def test_changed_settings_are_refused(train, cut):
 
 def test_a_checkpoint_in_another_devices_layout_resumes_exactly(train, cut):
     state = checkpoints.load_checkpoint(cut)
-    for moments in state["learner"]["parts"][2]["state"].values():
+    for moments in state.learner["moments"][0].values():
         moments["momentum_buffer"] = moments["momentum_buffer"].contiguous()
     checkpoints.save_checkpoint(cut, state)
     assert weights(train(cut)) == weights(train())
@@ -211,7 +212,7 @@ def test_tuning_adopts_one_of_its_trials(train):
     trials = {t.summary["output_decay"]: t for t in map(Run, (run.path / "tuning").iterdir())}
     assert sorted(trials) == pytest.approx([0, 0.03, 0.09])
     assert weights(run) == weights(trials[run.summary["output_decay"]])
-    assert run.config["loss"]["output_decay"] == "tune"
+    assert stored_config(run).loss.output_decay == "tune"
 
 
 def test_tuning_judges_a_trial_with_its_curve(train):
@@ -230,7 +231,10 @@ def test_tuning_judges_a_trial_with_its_curve(train):
 
 @pytest.mark.parametrize(("size", "is_float32"), [(2, True), (8, False)])
 def test_bfloat16_is_avoided_where_torch_gets_its_gradients_wrong(train, size, is_float32):
-    runs = [train(image_size=size, **{"train.precision": p}) for p in ("bfloat16", "float32")]
+    runs = [
+        train(image_size=size, device="cpu", **{"train.precision": p})
+        for p in ("bfloat16", "float32")
+    ]
     assert (weights(runs[0]) == weights(runs[1])) == is_float32
 
 

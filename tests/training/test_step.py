@@ -14,6 +14,7 @@ from lowkey.models.registry import build_model
 from lowkey.training.learner import Learner
 from lowkey.training.loop import steps_per_epoch
 from lowkey.training.optimizers import orthogonalize, rate_factor
+from lowkey.training.plan import settle
 from lowkey.training.world import ALONE
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -25,8 +26,8 @@ def network(name):
 
 
 def learner_of(model, steps, device="cpu", **settings):
-    config = apply_settings(Config(), {"epochs": 1, **settings})
-    return Learner(model, config, steps, torch.device(device), ALONE)
+    config = apply_settings(Config(), {"epochs": 1, "device": device, **settings})
+    return Learner(model, settle(config, 5), steps, ALONE)
 
 
 @pytest.mark.parametrize("name", ["resnet14", "resnet20-bottleneck"])

@@ -11,7 +11,7 @@ from lowkey.accelerate.graphs import CaptureError
 from lowkey.accelerate.pieces import Layers, Piece
 from lowkey.accelerate.rehearsal import Trainee, capture_checked
 from lowkey.accelerate.step import Program, Step, Targets
-from lowkey.console import note
+from lowkey.console import warn
 from lowkey.errors import is_out_of_memory
 from lowkey.models.network import Network
 
@@ -59,7 +59,7 @@ class FastestStep:
                 self.fallback = _cause(error)
         if self.form != first:
             step = "eager step" if self.form == "eager" else "captured step on torch's kernels"
-            note(f"Taking the {step}, which is slower, because {self.fallback}.")
+            warn("slow-step", f"Taking the {step}, which is slower, because {self.fallback}.")
 
     def __call__(self, x: Tensor, targets: Targets, alive: Sequence[bool]) -> tuple[Tensor, Tensor]:
         return self.programs.get(len(x), self.eager)(x, targets, alive)

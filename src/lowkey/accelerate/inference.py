@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torch.overrides import TorchFunctionMode
 
+from lowkey.models.custom import to_channels_last
 from lowkey.threads import map_in_threads
 
 T = TypeVar("T")
@@ -42,10 +43,13 @@ def fold_norms(model: nn.Module) -> nn.Module:
         if type(layers) is nn.Sequential:
             for index in range(len(layers) - 1):
                 conv, norm = layers[index], layers[index + 1]
-                if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                if (
+                    type(conv) is nn.Conv2d
+                    and type(norm) is nn.BatchNorm2d
+                    and norm.track_running_stats
+                ):
                     layers[index], layers[index + 1] = fuse_conv_bn_eval(conv, norm), nn.Identity()
-    if next(model.parameters()).device.type in ("cpu", "cuda"):
-        model.to(memory_format=torch.channels_last)
+    to_channels_last(model)
     return model
 
 

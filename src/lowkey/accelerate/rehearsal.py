@@ -1,9 +1,12 @@
 """Capturing a step, and comparing it with the eager one before a run trusts it."""
 
+import pickle
+import random
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,8 +61,12 @@ def capture_checked(
         return [t.detach().to("cpu", torch.float32, copy=True) for t in (*work(), *trainee.state())]
 
     def without_waiting(case: _Case) -> tuple[Tensor, Tensor]:
+        before = _host_generators(case.images)
         with graphs.refusing_to_wait():
-            return step(*case)
+            result = step(*case)
+        if _host_generators(case.images) != before:
+            raise CaptureError("the network draws random numbers on the host")
+        return result
 
     try:
         with graphs.side_stream():
@@ -97,6 +104,12 @@ def _cases(step: Step, images: Tensor, targets: Targets, sizes: Collection[int])
         resized = images[rows].contiguous(memory_format=torch.channels_last)
         cases += [_Case(resized, [target[rows] for target in targets], draw) for draw in draws]
     return cases
+
+
+def _host_generators(images: Tensor) -> bytes:
+    """Their state. A graph would repeat one draw from them for good."""
+    torchs = None if images.is_cpu else torch.get_rng_state().numpy().tobytes()
+    return pickle.dumps((random.getstate(), np.random.get_state(), torchs))
 
 
 def _distances(these: list[Tensor], those: list[Tensor]) -> Tensor:

@@ -4,7 +4,6 @@ Output Decay flattens the logits of unlikely classes more than the leading ones.
 undoes that, but a power does. It keeps the order of the classes.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -43,10 +42,8 @@ def calibrated(logits: Tensor, temperature: float, curve: Curve | None) -> Tenso
 
 def stored_calibration(saved: Mapping[str, Any]) -> tuple[float, Curve | None]:
     """The temperature and the curve in a run's file. Format 1 has no curve."""
-    temperature, curve = saved["temperature"], saved.get("curve") or {}
-    if not all(0 < number < math.inf for number in (temperature, *curve.values())):
-        raise ValueError("the temperature and the curve's numbers must be above 0")
-    return temperature, Curve(**curve) if curve else None
+    curve = saved.get("curve")
+    return saved["temperature"], Curve(curve["gain"], curve["exponent"]) if curve else None
 
 
 def fit_calibrator(logits: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:

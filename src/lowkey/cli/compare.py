@@ -1,6 +1,5 @@
 """`lowkey compare`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -55,22 +54,20 @@ def compare(
 
     By default: plain training, Output Decay, label smoothing and stochastic depth.
     """
-    from lowkey.config.settings import read_recipe, to_settings
-    from lowkey.studies.comparison import plan_comparison
-    from lowkey.studies.execution import run_study
-    from lowkey.studies.workers import Worker
+    from lowkey.studies import api
 
-    worker, shared = Worker(), to_settings(flags)
-    given = (read_recipe(recipe) if recipe else {}) | shared
-    study = plan_comparison(
-        worker.open(data, given),
-        recipe,
-        shared,
+    study = api.compare(
+        data,
+        out=out,
+        recipe=recipe,
         seeds=seeds,
-        arms=arm or (),
+        jobs=jobs,
+        ray=ray,
         vary=vary or (),
-        rows=row or (),
+        arm=arm or (),
+        row=row or (),
         baseline=baseline,
+        **flags,
     )
-    if not run_study(replace(study, jobs=jobs or 0), out, ray=ray, worker=worker):
+    if not study.succeeded:
         raise typer.Exit(1)

@@ -18,10 +18,15 @@ Recipe = Annotated[
     str | None,
     typer.Option(metavar="NAME|FILE.toml", help="By default, the one that suits the images."),
 ]
+Model = Annotated[
+    str | None,
+    typer.Option(metavar="MODULE:FUNCTION", help="The factory of a run with your own network."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 
 _FLAGS: list[tuple[str, Any, str | None, str]] = [
-    ("model", str, "NAME", "quicknet, resnet20, resnet56-bottleneck, timm/NAME and more."),
+    ("model", str, "NAME", "quicknet, resnet56, timm/NAME, package.module:function."),
+    ("init", str, "RUN", "Start from the weights and settings of a finished run."),
     ("epochs", int, "N", "Passes over the training images."),
     ("batch_size", int, "N", "Images a step, over all processes."),
     ("image_size", int, "N", "The side that images are resized to."),
@@ -33,6 +38,7 @@ _FLAGS: list[tuple[str, Any, str | None, str]] = [
     ("per_class", int, "N", "Train on that many images of each class."),
     ("seed", int, "N", "Fixes the weights, the splits, the batches and the noise."),
     ("device", str, "NAME", _DEVICE),
+    ("tensorboard", bool, None, "Log each epoch to RUN/tensorboard."),
     ("path_column", str, "NAME", _PATH_COLUMN),
     ("label_column", str, "NAME", _LABEL_COLUMN),
     ("set", list[str], "SECTION.KEY=VALUE", "Any setting of a recipe. May be repeated."),

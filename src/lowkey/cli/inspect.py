@@ -27,13 +27,15 @@ def inspect(
     source = open_source(data, path_column=path_column, label_column=label_column)
     # Training's own view, so that it finds the same duplicates, and the cache warm.
     view = view_of(choose_config(source, None, {}), source)
+    dataset = load_images(source, view)
+    dataset.print_warnings()
     found = {
         "data": source.location,
         "labels": source.origin,
         "image_size": source.image_size,
         "channels": source.channels,
         "view": asdict(view),
-        **inspect_dataset(load_images(source, view)),
+        **inspect_dataset(dataset),
     }
     if as_json:
         print(json.dumps(found, indent=2))

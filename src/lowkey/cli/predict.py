@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lowkey.cli.flags import AsJson, Device, LabelColumn, PathColumn
+from lowkey.cli.flags import AsJson, Device, LabelColumn, Model, PathColumn
 from lowkey.cli.train import describe_scores
 from lowkey.console import note, progress_bar, say, say_table
 from lowkey.errors import UsageError
@@ -22,6 +22,7 @@ def predict(
     as_json: AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print a CSV table.")] = False,
     device: Device = "auto",
+    model: Model = None,
 ) -> None:
     """Classify files or folders."""
     if as_json and as_csv:
@@ -30,7 +31,7 @@ def predict(
     from lowkey.devices import keeping_freed_memory
     from lowkey.runs.classifier import load
 
-    classifier, files = load(run, device), image_files(paths)
+    classifier, files = load(run, device, model), image_files(paths)
     if not files:
         raise UsageError(f"There are no images in {', '.join(map(str, paths))}.")
     rows: list[dict[str, Any]] = []
@@ -67,11 +68,12 @@ def evaluate(
     label_column: LabelColumn = "",
     as_json: AsJson = False,
     device: Device = "auto",
+    model: Model = None,
 ) -> None:
     """Score a finished run on labelled images."""
     from lowkey.runs.classifier import load
 
-    scores = load(run, device).evaluate(data, split, path_column, label_column)
+    scores = load(run, device, model).evaluate(data, split, path_column, label_column)
     if as_json:
         print(json.dumps(scores))
     else:

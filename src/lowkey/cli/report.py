@@ -27,8 +27,6 @@ def report(
     if format and figures is None:
         raise UsageError("--format is for saved figures. Add --figures DIR.")
     from lowkey.report.page import write_report
-    from lowkey.runs.folder import naming_damage
 
-    with naming_damage(*runs):
-        page = write_report(runs, out, figures=figures, format=(format or "png").lower())
+    page = write_report(runs, out, figures=figures, format=(format or "png").lower())
     console.say(str(page))

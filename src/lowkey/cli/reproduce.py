@@ -85,7 +85,7 @@ def reproduce(
     )
     if dry_run:
         show_dry_run(study, {each.name: each.data for each in rows})
-    elif not run_study(replace(study, jobs=jobs or 0), out, ray=ray, worker=worker):
+    elif not run_study(replace(study, jobs=jobs or 0), out, ray=ray, worker=worker).succeeded:
         raise typer.Exit(1)
 
 

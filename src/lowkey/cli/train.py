@@ -1,6 +1,7 @@
 """`lowkey train` and `lowkey resume`."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,10 +30,11 @@ def train(
 ) -> None:
     """Train one classifier."""
     from lowkey.api import start_run
+    from lowkey.training.context import Context
     from lowkey.training.world import join_world
 
     with join_world() as world:
-        folder, _ = start_run(data, out, recipe, flags, world)
+        folder, _ = start_run(data, out, recipe, flags, Context(world))
     if world.leads:
         _show(folder, as_json)
 
@@ -41,11 +43,19 @@ def resume(
     run: Annotated[Path, typer.Argument(help="The folder of a run or a study.")],
     data: Annotated[str | None, typer.Option(help="Where a run's data is, if it moved.")] = None,
     device: Annotated[str | None, typer.Option(help="Another device for a run.")] = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="MODULE:FUNCTION",
+            help="Your own network's factory; repeat it for a study with several.",
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Finish an interrupted run or study."""
     from lowkey.api import resume_run
     from lowkey.runs.folder import STUDY
+    from lowkey.training.context import Context
     from lowkey.training.world import join_world
 
     run = run.expanduser()
@@ -54,14 +64,14 @@ def resume(
             raise UsageError("--data, --device and --json act on a run, not on a study.")
         from lowkey.studies.execution import resume_study
 
-        raise typer.Exit(0 if resume_study(run) else 1)
+        raise typer.Exit(0 if resume_study(run, model or []) else 1)
     with join_world() as world:
-        resume_run(run, data, device, world)
+        resume_run(run, data, device, model[-1] if model else None, Context(world))
     if world.leads:
         _show(run, as_json)
 
 
-def describe_scores(split: str, scores: dict[str, Any]) -> str:
+def describe_scores(split: str, scores: Mapping[str, Any]) -> str:
     return (
         f"{split}: accuracy {scores['accuracy']:.2%} on {counted(scores['count'], 'image')}, "
         f"calibration error {scores['ece']:.3f} "
@@ -70,22 +80,19 @@ def describe_scores(split: str, scores: dict[str, Any]) -> str:
 
 
 def _show(folder: Path, as_json: bool) -> None:
-    from lowkey.runs.folder import SUMMARY, Run, naming_damage
+    from lowkey.runs.folder import Run
 
     summary = Run(folder).summary
     if as_json:
         print(json.dumps({"path": str(folder), **summary}))
     else:
-        with naming_damage(folder / SUMMARY):
-            _say_summary(summary, folder)
+        _say_summary(summary, folder)
 
 
-def _say_summary(summary: dict[str, Any], folder: Path) -> None:
+def _say_summary(summary: Mapping[str, Any], folder: Path) -> None:
     from lowkey.runs.folder import REPORT, SUSPECTS
 
     say(f"Trained in {summary['train_seconds']:,.1f} s.")
-    if summary["noise_rate"]:
-        say(f"About {summary['noise_rate']:.0%} of the labels look wrong.")
     if summary["suspect_count"]:
         say(f"Labels worth a look: {summary['suspect_count']:,}, in {folder / SUSPECTS}")
     for split, title in (("val", "Validation"), ("test", "Test")):

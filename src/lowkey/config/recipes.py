@@ -14,6 +14,7 @@ from lowkey.config.settings import (
     flatten,
     read_recipe,
     recipe_names,
+    stored_config,
     to_settings,
 )
 from lowkey.console import counted
@@ -22,16 +23,28 @@ from lowkey.data.splits import parse_noise
 from lowkey.data.view import View
 from lowkey.depth import parse_schedule
 from lowkey.devices import pick_device
-from lowkey.errors import InapplicableError, UsageError
+from lowkey.errors import InapplicableError, UsageError, require_extra
+from lowkey.models.custom import is_custom
 from lowkey.models.registry import check_model_name, has_residual_blocks
+from lowkey.runs.folder import Run
 
 SMALL_IMAGES = 64  # px; anything larger is a photo
+CUSTOM_PHOTO_SIZE = 224  # what nearly every published network for photos takes
 # Bicubic centre crops, as timm has them. Importing it would double the time of `inspect`.
 KNOWN_CROPS = {"timm/vit_small_patch14_dinov2.lvd142m": 1.0}
 FEWEST_STEPS, MOST_EPOCHS = 300, 60  # of the small-image recipe, on a small set
 
+_OF_THE_NETWORK = (
+    *("model.name", "model.mode", "model.feature_units"),
+    *("data.image_size", "data.crop_mode", "data.interpolation"),
+)
+_NOT_INHERITED = (
+    *("data.source", "data.path_column", "data.label_column", "data.per_class", "data.label_noise"),
+    *("model.weights", "model.init", "train.device", "train.tensorboard"),
+)
 _NEED_EPOCHS = (
     *("train.epochs", "train.batch_size", "train.select", "train.track_test", "loss.schedule"),
+    *("train.step", "train.tensorboard"),
     *("optimizer.", "augment.", "depth."),
 )
 
@@ -43,20 +56,26 @@ def choose_config(
     settings = to_settings(settings)
     from_file = read_recipe(recipe) if recipe and recipe not in recipe_names() else {}
     given = from_file | settings
+    if given.get("model.init"):
+        given["model.init"] = str(Path(given["model.init"]).expanduser().resolve())
+    inherited = _inherited(given)
     name = recipe_name(source, recipe, given)
-    base = read_recipe(name)
+    base = read_recipe(name) | inherited
+    if "train.precision" not in base and _is_for_cuda(given.get("train.device", "auto")):
+        base["train.precision"] = "auto"  # float32 would leave most of the card unused
     config = apply_settings(Config(), base | given | {"data.source": source.location})
     if "model.name" in given:
         check_model_name(config.model.name)
 
-    if config.model.name != base.get("model.name") and "data.image_size" not in given:
-        config = apply_settings(config, {"data.image_size": 0})  # the recipe's suits its own model
-    if not config.data.image_size:
+    if config.model.name != base.get("model.name") and "data.image_size" not in given | inherited:
+        # A recipe's image size was chosen for the recipe's model, and this is another.
+        config = apply_settings(config, {"data.image_size": 0})
+    if not config.data.image_size and not inherited:
         config = apply_settings(config, {"data.image_size": _usual_size(config, source)})
-    if config.model.mode != "scratch":
+    if config.model.mode != "scratch" and not inherited:
         own = _own_resizing(config.model.name)
         config = apply_settings(config, {key: given.get(key, own[key]) for key in own})
-    if name == "small" and "train.epochs" not in given:
+    if name == "small" and "train.epochs" not in given | inherited:
         config = apply_settings(config, {"train.epochs": _enough_epochs(config, source)})
     if config.model.weights:
         weights = Path(config.model.weights).expanduser().resolve()
@@ -74,6 +93,7 @@ def choose_config(
 
 def recipe_name(source: Source, recipe: str | os.PathLike[str] | None, settings: Settings) -> str:
     """The recipe asked for by name, or else the one that suits the model and the images."""
+    settings = _inherited(settings) | settings
     if isinstance(recipe, str) and recipe in recipe_names():
         asks_more = recipe == "photos" and settings.get("model.mode") == "finetune"
         return "finetune" if asks_more else recipe
@@ -89,6 +109,8 @@ def recipe_name(source: Source, recipe: str | os.PathLike[str] | None, settings:
 
 
 def view_of(config: Config, source: Source) -> View:
+    if config.model.init:
+        return Run(config.model.init).description["view"]
     data, size = config.data, config.data.image_size
     height, width = (size, size) if size else source.image_size
     view = View(height, width, source.channels, 1.0, data.crop_mode, data.interpolation)
@@ -108,12 +130,36 @@ def describe(config: Config) -> str:
     if config.model.mode == "head":
         return f"a linear head on frozen {config.model.name} features; output decay {beta}"
     start = "from scratch" if config.model.mode == "scratch" else "fine-tuned"
+    start = f"from {config.model.init}" if config.model.init else start
     flips = "off" if config.augment.flip == "off" else "on (--no-flip for digits and text)"
     return (
         f"{config.model.name} {start}, {counted(config.train.epochs, 'epoch')} of "
         f"{config.optimizer.name} in batches of {config.train.batch_size}; output decay {beta}; "
         f"stochastic depth {config.depth.schedule}; mirroring {flips}"
     )
+
+
+def _inherited(given: Settings) -> Settings:
+    """The settings that `--init` takes over: how its run saw pictures and, if it did, trained."""
+    if not given.get("model.init"):
+        return {}
+    run = Run(given["model.init"])
+    summary, earlier = run.summary, flatten(stored_config(run))
+    for key in given.keys() & _OF_THE_NETWORK:
+        is_free = key == "model.name" and is_custom(given[key])  # its function may have moved
+        is_free |= key == "model.mode" and (earlier[key], given[key]) == ("head", "finetune")
+        if given[key] != earlier[key] and not is_free:
+            raise InapplicableError(f"--init keeps the {key} of its run, which is {earlier[key]}.")
+    if summary["mode"] == "head":
+        return {key: earlier[key] for key in _OF_THE_NETWORK}
+    if earlier["loss.output_decay"] == "tune":
+        earlier["loss.output_decay"] = summary["output_decay"]
+    return {key: value for key, value in earlier.items() if key not in _NOT_INHERITED}
+
+
+def _is_for_cuda(device: str) -> bool:
+    """A named device need not be here: a cluster may train the run."""
+    return (pick_device().type if device == "auto" else device).startswith("cuda")
 
 
 def _pretrained_input(config: Config) -> Any:
@@ -135,6 +181,8 @@ def _usual_size(config: Config, source: Source) -> int:
     is_timm = config.model.name.startswith("timm/")
     if config.model.mode == "scratch" and max(source.image_size) <= SMALL_IMAGES:
         return 0
+    if is_custom(config.model.name):
+        return CUSTOM_PHOTO_SIZE
     return _pretrained_input(config).size if is_timm else SMALL_IMAGES
 
 
@@ -153,6 +201,8 @@ def _check_applicable(config: Config, settings: Settings) -> None:
             f"{model.name} has no pretrained weights to start from. Choose a timm/NAME model, "
             "or train it from scratch with --recipe resnet."
         )
+    if is_custom(model.name) and model.feature_units:
+        raise InapplicableError("model.feature_units cannot act on a network of your own.")
     if model.mode == "scratch" and model.weights:
         raise InapplicableError("model.weights cannot act on a network trained from scratch.")
     if model.mode == "head":
@@ -175,7 +225,8 @@ def _check_applicable(config: Config, settings: Settings) -> None:
 
 
 def _check_values(config: Config, source: Source) -> None:
-    pick_device(config.train.device)
+    if config.train.tensorboard:
+        require_extra("tensorboard", "tensorboard")
     parse_noise(config.data.label_noise)
     view = view_of(config, source)
     Augment((), (), 0, **asdict(config.augment)).check(view.height, view.width)

@@ -13,6 +13,7 @@ class Range:
 MOST = 10**9  # of anything counted
 Count = Annotated[int, Range(0, MOST)]
 Amount = Annotated[float, Range(0)]
+Mode = Literal["scratch", "head", "finetune"]
 Share = Annotated[float, Range(0, 1)]
 
 
@@ -34,8 +35,9 @@ class DataConfig:
 class ModelConfig:
     name: str = "resnet20"
     # "head" fits a classifier on frozen pretrained features; "finetune" then trains every weight.
-    mode: Literal["scratch", "head", "finetune"] = "scratch"
+    mode: Mode = "scratch"
     weights: str = ""  # a local safetensors file, in place of the download
+    init: str = ""  # a finished run, whose weights this one starts from
     feature_units: Annotated[int, Range(0, 65_536)] = 0
 
 
@@ -50,6 +52,7 @@ class TrainConfig:
     step: Literal["auto", "eager", "captured", "compiled"] = "auto"
     select: Literal["last", "best"] = "last"  # "best" is by validation accuracy
     track_test: bool = False  # score the test split every epoch, for the record only
+    tensorboard: bool = False
     checkpoint_seconds: Amount = 60
 
 

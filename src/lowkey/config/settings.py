@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 
 from lowkey.config.schema import Config
 from lowkey.errors import UsageError, unknown
+from lowkey.runs.folder import CONFIG, Run
 
 Settings = dict[str, Any]  # by dotted key, as in "train.epochs"
 
@@ -19,6 +20,7 @@ MAX_RECIPE_BYTES = 2**20
 
 FLAGS = {
     "model": "model.name",
+    "init": "model.init",
     "epochs": "train.epochs",
     "batch_size": "train.batch_size",
     "image_size": "data.image_size",
@@ -31,7 +33,11 @@ FLAGS = {
     "seed": "train.seed",
     "device": "train.device",
 }
-SWITCHES = {"finetune": {"model.mode": "finetune"}, "no_flip": {"augment.flip": "off"}}
+SWITCHES: dict[str, Settings] = {
+    "finetune": {"model.mode": "finetune"},
+    "no_flip": {"augment.flip": "off"},
+    "tensorboard": {"train.tensorboard": True},
+}
 
 _TYPES = {
     f"{section}.{key}": kind
@@ -79,6 +85,17 @@ def from_sections(sections: Mapping[str, Any]) -> Settings:
         else:
             settings[section] = keys
     return to_settings(settings)
+
+
+def stored_config(run: Run) -> Config:
+    def parse(path: Path) -> Config:
+        try:
+            sections = tomllib.loads(path.read_text("utf-8-sig"))
+            return apply_settings(Config(), from_sections(sections))
+        except UsageError as error:
+            raise UsageError(f"{path} is damaged: {error}") from error
+
+    return run.read(CONFIG, parse)
 
 
 def recipe_names() -> list[str]:

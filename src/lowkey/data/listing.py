@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from lowkey.console import note
+from lowkey.console import warn
 from lowkey.data.pictures import Picture, Pixels, UnreadableImageError
 from lowkey.errors import UsageError
 
@@ -182,7 +182,7 @@ def encode_labels(
 
 def note_ignored(what: str, names: Sequence[str]) -> None:
     if names:
-        note(f"Left out {what}: {some(names)}.")
+        warn("left-out", f"Left out {what}: {some(names)}.")
 
 
 def some(names: Sequence[str], count: int = 5) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowkey.console import note
+from lowkey.console import Notice, note
 from lowkey.data.cache import CachedImages, content_keys
 from lowkey.data.eviction import Lease, explaining_disk_errors, make_room
 from lowkey.data.images import ImageSet, Store
@@ -22,6 +22,7 @@ from lowkey.errors import UsageError
 # Small images are held in memory, up to a little more than Tiny-ImageNet. The rest stream.
 _SMALL_IMAGE_BYTES = 64 * 64 * 3
 _MEMORY_BYTES = 1_500_000_000
+_LISTED = 10  # skipped images that a warning names
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +58,26 @@ class Dataset:
         }
         return replace(self, classes=list(names), splits=splits)
 
-    def note_skipped(self, most: int = 10) -> None:
+    @property
+    def warnings(self) -> list[Notice]:
+        found = []
         if self.skipped:
-            note(f"Skipped {len(self.skipped):,} of the images:")
-            for name, reason in self.skipped[:most]:
-                note(f"  {name}: {reason}")
-            if len(self.skipped) > most:
-                note("  and more, which `lowkey inspect` lists.")
+            listed = "".join(f"\n  {name}: {why}" for name, why in self.skipped[:_LISTED])
+            more = "\n  and more, which `lowkey inspect` lists." if self.skipped[_LISTED:] else ""
+            message = f"Skipped {len(self.skipped):,} of the images:{listed}{more}"
+            found.append(Notice(code="skipped", message=message))
+        for split, count in self.leaks().items():
+            if count:
+                message = (
+                    f"{count:,} of the {len(self.splits[split]):,} {split} images are also in "
+                    "another split, which flatters their score. `lowkey inspect` lists them."
+                )
+                found.append(Notice(code="leak", message=message))
+        return found
+
+    def print_warnings(self) -> None:
+        for warning in self.warnings:
+            note(warning["message"])
 
     def leaks(self) -> dict[str, int]:
         """For `val` and `test`, how many of their images an earlier split holds too."""
@@ -107,14 +121,7 @@ def load_images(
             table = torch.tensor([position.get(name, -1) for name in listing.classes])
             labels = table[torch.from_numpy(listing.labels[rows])]
             loaded[split] = ImageSet(store, torch.arange(len(rows)), labels, labels)
-    dataset = Dataset(source.classes, view, loaded, source.is_split, skipped)
-    for split, count in dataset.leaks().items():
-        if count:
-            note(
-                f"{count:,} of the {len(loaded[split]):,} {split} images are also in another "
-                "split, which flatters their score. `lowkey inspect` lists them."
-            )
-    return dataset
+    return Dataset(source.classes, view, loaded, source.is_split, skipped)
 
 
 class _Job:

@@ -5,13 +5,13 @@ import re
 import statistics
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from lowkey.console import note
+from lowkey.console import Notice, note, recording_warnings, warn
 from lowkey.data.listing import (
     SPLIT_WORDS,
     SPLITS,
@@ -42,6 +42,7 @@ class Source:
     location: str  # the name or absolute path that opens it again; empty if it is in memory
     splits: Listings  # data without splits is all "train"
     is_split: bool
+    warnings: list[Notice] = field(default_factory=list)  # from opening it
 
     @cached_property
     def classes(self) -> list[str]:
@@ -114,9 +115,13 @@ def open_source(data: object = None, *, path_column: str = "", label_column: str
 
     In memory means `(images, labels)`, a data frame, a `Dataset`, or a dict of those by split.
     """
-    columns = Columns(path_column, label_column)
     if isinstance(data, Source):
         return data
+    with recording_warnings() as heard:
+        return replace(_open(data, Columns(path_column, label_column)), warnings=heard)
+
+
+def _open(data: object, columns: Columns) -> Source:
     if data is None:
         location = str(official.SAMPLE) if Path("sample").exists() else "sample"
         name, listings = "sample", official.read_named("sample")
@@ -131,13 +136,16 @@ def open_source(data: object = None, *, path_column: str = "", label_column: str
     if not labelled:
         raise UsageError(f"There are no labelled images in {location or 'the data'}.")
     for split in listings.keys() - labelled.keys():
-        note(f"Left out the {split} split: it has no labelled images.")
+        warn("left-out", f"Left out the {split} split: it has no labelled images.")
     is_split = UNSPLIT not in labelled
     ordered = {split: labelled[split] for split in SPLITS if split in labelled}
     source = Source(name, location, ordered if is_split else {"train": labelled[UNSPLIT]}, is_split)
     note(f"Labels: {source.origin}.")
     if alike := lookalikes(source.classes):
-        note(f"These are separate classes, though they are spelled alike: {some(alike, 6)}.")
+        warn(
+            "alike-classes",
+            f"These are separate classes, though they are spelled alike: {some(alike, 6)}.",
+        )
     return source
 
 

@@ -26,11 +26,13 @@ def make_splits(
     per_class: int = 0,
     label_noise: str = "off",
     seed: int = 0,
+    seen: Tensor | None = None,
 ) -> Splits:
     """The images to train on, validate on and test on.
 
     Where the data has no `val`, `validation` of the training images are held out: a share, or from
     1 a count. `per_class` then limits what is trained on. Noise never touches the test split.
+    Training images that `seen` marks are known to the network already, and are not held out.
     """
     check_trainable(dataset)
     noise, classes = parse_noise(label_noise), len(dataset.classes)
@@ -45,7 +47,7 @@ def make_splits(
                 f"data.validation asks for {count:,} of the {len(train):,} training images. "
                 "Give a smaller count, or a share such as 0.1."
             )
-        held = _hold_out(train.true_labels, train.groups, count, stream(seed, "holdout"))
+        held = _hold_out(train.true_labels, train.groups, count, stream(seed, "holdout"), seen)
         if held.any():
             train, val = train.subset(_where(~held)), train.subset(_where(held))
     if per_class:
@@ -115,7 +117,9 @@ def _with_noise(
     return replace(images, labels=(images.true_labels + is_wrong * shift) % classes)
 
 
-def _hold_out(labels: Tensor, groups: Tensor, count: int, generator: torch.Generator) -> Tensor:
+def _hold_out(
+    labels: Tensor, groups: Tensor, count: int, generator: torch.Generator, seen: Tensor | None
+) -> Tensor:
     """A mask of up to `count` images, in whole groups, that leaves every class in training."""
     group_of, order, group_labels, sizes = _shuffled_groups(labels, groups, generator)
     room = _quotas(labels.bincount(), count, generator)
@@ -123,6 +127,7 @@ def _hold_out(labels: Tensor, groups: Tensor, count: int, generator: torch.Gener
     rank = torch.tensor(order).argsort()[group_of]
     last = torch.full((len(room),), -1).scatter_reduce(0, labels, rank, "amax")
     kept = {order[place] for place in last.tolist() if place >= 0}
+    kept |= set() if seen is None else set(group_of[seen].tolist())
     held = [False] * len(order)
     for group in order:
         if sizes[group] <= room[group_labels[group]] and group not in kept:

@@ -1,5 +1,7 @@
 """How large a model's outputs are: sections 2 and 4 of the Output Decay paper."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -31,6 +33,13 @@ class OutputStatistics:
         columns = torch.stack([mean, logits.abs().mean(1), true, other, std])
         self._sums += columns.sum(1).to(self._sums.device)
         self._count += len(logits)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sums": self._sums, "count": self._count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._sums.copy_(state["sums"])
+        self._count = state["count"]
 
     def result(self) -> dict[str, float]:
         if not self._count:

@@ -14,7 +14,7 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 from timm.models import PretrainedCfg
 from torch import Tensor, nn
 
-from lowkey.console import note
+from lowkey.console import note, warn
 from lowkey.errors import InapplicableError, UsageError, unknown
 from lowkey.models.network import ModelSpec
 
@@ -158,9 +158,10 @@ def note_licence(name: str) -> None:
     if licence and licence not in _PERMISSIVE:
         forbids = "-nc" in licence or "noncommercial" in licence
         terms = "forbids commercial use" if forbids else "may limit how they are used"
-        note(
+        warn(
+            "licence",
             f"The published weights of {name} are under the licence {licence!r}, which {terms}. "
-            "A model that is trained from them contains them."
+            "A model that is trained from them contains them.",
         )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from lowkey.errors import UsageError, unknown
+from lowkey.models.custom import Factory, build_custom, is_custom
 from lowkey.models.densenet import densenet
 from lowkey.models.mobilenet import mobilenet, mobilenet_v2
 from lowkey.models.network import ModelSpec
@@ -94,8 +95,10 @@ _IMAGENET_NAMES = {
 _LONGEST_NAME = 200
 
 
-def build_model(spec: ModelSpec) -> nn.Module:
+def build_model(spec: ModelSpec, factory: Factory | None = None) -> nn.Module:
     """The network that `spec` names, with random weights from torch's global generator."""
+    if is_custom(spec.name):
+        return build_custom(spec, factory)
     if spec.name.startswith("timm/"):
         from lowkey.models.pretrained import build_timm
 
@@ -110,13 +113,17 @@ def check_model_name(name: str) -> None:
         from lowkey.models.pretrained import pretrained_input
 
         pretrained_input(name)
-    else:
+    elif not is_custom(name):
         _parse(name)
 
 
 def has_residual_blocks(name: str) -> bool:
-    """Whether stochastic depth can act. For timm's networks, only attaching it can tell."""
-    return name.startswith("timm/") or _parse(name)[0].residual
+    """Whether stochastic depth can act. For others' networks, only attaching it can tell."""
+    return not is_built_in(name) or _parse(name)[0].residual
+
+
+def is_built_in(name: str) -> bool:
+    return not (name.startswith("timm/") or is_custom(name))
 
 
 def _parse(name: str) -> tuple[Family, list[int]]:

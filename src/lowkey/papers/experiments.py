@@ -65,9 +65,8 @@ def plan_reproduction(
         for arm, settings in row.arms.items():
             # `--set loss.output_decay=2` is for the arms that have the method, not for plain.
             own = {k: v for k, v in changes.items() if not _is_control(row, settings, k)}
-            paper = flatten(
-                choose_config(source, experiment["recipe"], without_idle_details(settings))
-            )
+            published_as = without_idle_details(settings) | {"train.precision": "float32"}
+            paper = flatten(choose_config(source, experiment["recipe"], published_as))
             if reduction.excludes(paper):
                 departures.append(f"no rows of over {reduction.per_class} images a class")
                 break

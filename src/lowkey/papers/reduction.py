@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lowkey.config.settings import Settings
 from lowkey.errors import UsageError
-from lowkey.studies.plan import INCIDENTAL, differing
+from lowkey.studies.plan import BFLOAT16, INCIDENTAL, differing
 from lowkey.studies.variants import words
 
 _LIMITS = ("epochs", "per-class", "seeds")
@@ -71,6 +71,8 @@ def describe_departures(
 def _phrase(key: str, ours: int, paper: int) -> str:
     if key == "train.epochs" and ours < paper:
         return f"{ours} of {paper} epochs"
+    if key == "train.precision":
+        return BFLOAT16
     if key == "data.per_class" and not paper:
         return f"{ours} images a class"
     return f"{key}={ours} in place of {paper}"

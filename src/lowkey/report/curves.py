@@ -64,8 +64,8 @@ def _errors(runs: Sequence[ShownRun], part: str) -> Chart:
         errors, selected = 100 * (1 - accuracy), shown_run.summary["selected_epoch"]
         _draw(axes, shown_run, epochs, errors)
         axes.plot(epochs[epochs == selected], errors[epochs == selected], color=INK, **SELECTED)
-        if shown_run in tested:
-            error = 100 * (1 - shown_run.summary["test"]["accuracy"])
+        if shown_run in tested and (test := shown_run.summary["test"]):
+            error = 100 * (1 - test["accuracy"])
             axes.plot(selected, error, color=shown_run.style["color"], zorder=3, **TESTED)
     caption = {
         "train": "On the batches trained on, with their augmentation.",
@@ -129,7 +129,7 @@ def _death_rates(shown_run: ShownRun) -> Chart:
     axes.yaxis.set_major_locator(whole_numbers())
     axes.grid(False)
     add_colour_scale(figure, axes, "Death rate")
-    schedule = shown_run.summary["depth"]["schedule"]
+    schedule = shown_run.config.depth.schedule
     caption = f"Each block's chance of being skipped at the end of each epoch, under {schedule}."
     return Chart(shown_run.named("death-rates"), shown_run.titled("Death rates"), caption, figure)
 
@@ -159,4 +159,4 @@ def _saving(shown_run: ShownRun, runs: Sequence[ShownRun]) -> str:
 
 def _workload(shown_run: ShownRun) -> list[object]:
     work = [shown_run.summary[key] for key in ("model", "fingerprint", "train_images")]
-    return work + [shown_run.run.origin[key] for key in ("device", "threads", "processes")]
+    return [*work, *(shown_run.run.origin[key] for key in ("device", "threads", "processes"))]

@@ -13,6 +13,7 @@ from lowkey.audit.metrics import (
 )
 from lowkey.console import counted
 from lowkey.report.blocks import Finding, Table
+from lowkey.report.privacy import without_folders
 from lowkey.report.reading import HeldOut, ShownRun, scored
 
 SURE = 0.9
@@ -42,7 +43,7 @@ def run_findings(shown_run: ShownRun) -> list[Finding]:
 def _label_doubt(shown_run: ShownRun, held_out: HeldOut) -> str:
     """Why the held-out labels may be wrong, or nothing if there is no sign of that."""
     rate = shown_run.summary["noise_rate"]
-    if shown_run.run.config["data"]["label_noise"] != "off":
+    if shown_run.config.data.label_noise != "off":
         return "Noise was injected into these labels" if held_out.split == "val" else ""
     if not rate:
         return ""
@@ -68,7 +69,7 @@ def _quality(shown_run: ShownRun, held_out: HeldOut) -> Finding:
         sentences.append(f"{doubt}. Wrong labels make a good model look worse than it is.")
     if held_out.split == "val":
         sentences.append("There was no test split.")
-        if shown_run.summary["mode"] == "head" or shown_run.run.config["train"]["select"] == "best":
+        if shown_run.summary["mode"] == "head" or shown_run.config.train.select == "best":
             sentences.append("These images also helped to choose the model, which flatters it.")
     unit = "agreement with the labels" if doubt else f"{held_out.name} accuracy"
     return Finding(GOOD, sentences, f"{right / count:.1%}", unit)
@@ -143,6 +144,8 @@ def _data_advice(shown_run: ShownRun) -> list[str]:
         )
     if count := len(shown_run.summary["skipped"]):
         sentences.append(f"{counted(count, 'file')} could not be used: lowkey inspect says why.")
+    warnings = [w for w in shown_run.summary.get("warnings", []) if w["code"] != "skipped"]
+    sentences += [without_folders(warning["message"]) for warning in warnings]
     return sentences
 
 

@@ -1,7 +1,7 @@
 """Pretrained models' outputs against their accuracy: Figures 1 and 10 of the Output Decay paper."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -10,6 +10,29 @@ from lowkey.report.blocks import Block, Chart, Finding, LeftOut, Page, Table
 from lowkey.report.canvas import GREY, INK, canvas, series
 
 FILE = "observation.json"
+
+
+class Observed(TypedDict):
+    name: str
+    family: str
+    parameters: int
+    accuracy: float
+    output_sum: float
+    output_std: float
+
+
+class Observations(TypedDict):
+    """The file that `lowkey observe` writes."""
+
+    data: str
+    images: int
+    classes: int
+    models: list[Observed]
+    unavailable: dict[str, str]
+    trends: dict[str, dict[str, dict[str, float] | str]]  # a regression, or why there is none
+    caveat: str
+
+
 STATISTICS = {"output_sum": "Sum of an image's outputs", "output_std": "Mean standard deviation"}
 
 

@@ -14,7 +14,7 @@ from lowkey.report.mistakes import mistake_blocks
 from lowkey.report.privacy import without_folders
 from lowkey.report.reading import ShownRun, read_folders
 from lowkey.report.rendering import write_page
-from lowkey.runs.folder import Run, read_json
+from lowkey.runs.folder import Run
 
 
 def write_report(
@@ -40,7 +40,7 @@ def build_page(paths: Sequence[Path]) -> Page:
     if observed := [path for path in paths if (path / observation.FILE).is_file()]:
         if len(paths) > 1:
             raise UsageError(f"{observed[0]} is from lowkey observe, and needs a page of its own.")
-        results = Run(paths[0]).read(observation.FILE, read_json)
+        results = Run(paths[0]).record(observation.FILE, observation.Observations)
         return observation.observation_page(without_folders(results))
     studies, shown_runs, hidden = read_folders(paths)
     sections: dict[str, list[Block]] = {}

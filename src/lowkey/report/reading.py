@@ -1,7 +1,7 @@
 """Run and study folders, read into what the figures draw."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +10,14 @@ from typing import Any
 from torch import Tensor
 
 from lowkey.audit.metrics import Outcomes, outcomes
+from lowkey.config.settings import stored_config
 from lowkey.diagnostics.outputs import output_statistics
 from lowkey.errors import UsageError, resume_command
 from lowkey.report.canvas import COLOURS, Legend, series
 from lowkey.report.privacy import from_home, without_folders
 from lowkey.runs.exhibits import load_exhibits
-from lowkey.runs.folder import STUDY, Run, read_json
+from lowkey.runs.folder import STUDY, Run
+from lowkey.runs.records import StudyResults
 
 MAX_OVERLAID = len(COLOURS)
 NO_HELD_OUT = "No images were held out."
@@ -50,10 +52,10 @@ class ShownRun:
         self.run = Run(path)
         self.label, self.index, self.alone = label, index, alone
         self.style = series(index)
-        self.summary: dict[str, Any] = self.run.summary
-        self.epochs: list[dict[str, Any]] = self.run.metrics
+        self.summary, self.config = self.run.summary, stored_config(self.run)
+        self.epochs: Sequence[Mapping[str, Any]] = self.run.metrics
         self.classes: list[str] = self.summary["classes"]
-        self.exhibits = load_exhibits(path)
+        self.exhibits: Mapping[str, Any] = load_exhibits(path)
 
     @cached_property
     def held_out(self) -> HeldOut | None:
@@ -99,7 +101,9 @@ def read_folders(paths: Sequence[Path]) -> tuple[list[Study], list[ShownRun], in
             continue
         if not (path / "results.json").exists():
             raise UsageError(f"{path} has not finished. To finish it: {resume_command(path)}")
-        studies.append(Study(label, without_folders(Run(path).read("results.json", read_json))))
+        studies.append(
+            Study(label, without_folders(Run(path).record("results.json", StudyResults)))
+        )
         prefix = f"{label}: " if len(paths) > 1 else ""
         arms = [arm for arm in studies[-1].results["arms"] if arm["runs"]]
         for arm in arms:  # groups may share a baseline's runs

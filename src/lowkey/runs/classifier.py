@@ -3,8 +3,9 @@
 import copy
 import operator
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,7 +24,7 @@ from lowkey.audit.metrics import outcomes, score
 from lowkey.augment.pipeline import normalize
 from lowkey.data.decoding import Picture, UnreadableImageError, decode_batches
 from lowkey.data.images import ImageSet
-from lowkey.data.listing import SPLIT_WORDS
+from lowkey.data.listing import SPLIT_WORDS, some
 from lowkey.data.loading import load_images
 from lowkey.data.sources import open_source
 from lowkey.data.view import View
@@ -31,9 +32,11 @@ from lowkey.devices import inference_batch_size, keeping_freed_memory, pick_devi
 from lowkey.diagnostics.layers import convolutions
 from lowkey.errors import UsageError
 from lowkey.files import write_bytes, write_json
+from lowkey.models.custom import Factory, factory_for
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
-from lowkey.runs.folder import MODEL, WEIGHTS, Run, read_json
+from lowkey.runs import records
+from lowkey.runs.folder import MODEL, WEIGHTS, Run
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -58,7 +61,7 @@ class Classifier:
         return f"<Classifier {self.spec.name}, {len(self.classes)} classes, in {self.path}>"
 
     @property
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> records.Summary:
         return Run(self.path).summary
 
     def predict(self, inputs: Iterable[Picture] | str | os.PathLike[str] | Image.Image) -> Tensor:
@@ -102,7 +105,7 @@ class Classifier:
         else:
             split = next(name for name in ("test", "val", "train") if name in source.splits)
         dataset = load_images(source, self.view, splits=[split]).with_classes(self.classes)
-        dataset.note_skipped()
+        dataset.print_warnings()
         images = dataset.splits[split]
         with keeping_freed_memory():
             scores = self.score(self.logits(images), images.labels)
@@ -130,6 +133,25 @@ class Classifier:
             logits[end : end + len(part)] = part
             end += len(part)
         return logits
+
+    def logits_and_features(self, images: ImageSet) -> tuple[Tensor, Tensor | None]:
+        """Also what the last layer reads, if that is a linear classifier."""
+        read = threading.local()  # batches run in several threads
+
+        def both(pixels: Tensor) -> tuple[Tensor, Tensor | None]:
+            read.parts = []
+            logits = self._forward(self._folded, pixels).cpu()
+            is_one_each = sum(map(len, read.parts)) == len(pixels)
+            return logits, torch.cat(read.parts).cpu() if is_one_each else None
+
+        layers = [m for m in self._folded.modules() if isinstance(m, nn.Linear)]
+        with ExitStack() as hooks:
+            if layers and layers[-1].out_features == len(self.classes):
+                hook = layers[-1].register_forward_pre_hook(lambda _, x: read.parts.append(x[0]))
+                hooks.enter_context(hook)
+            parts = list(self._map(both, images.batches(self.batch_size), len(images)))
+        logits, features = zip(*parts, strict=True)
+        return torch.cat(logits), None if any(f is None for f in features) else torch.cat(features)
 
     def logits_in_training(self, images: ImageSet) -> Tensor:
         """Those of the model as it is now, left on the device so that nothing waits for them."""
@@ -199,28 +221,29 @@ class Classifier:
             return halving(lambda part: model(self.normalize(part)), pixels)
 
 
-def load(path: Path | str, device: str | torch.device = "auto") -> Classifier:
-    """The classifier of a finished run. It needs no network, and runs no code from the folder."""
+def load(
+    path: Path | str, device: str | torch.device = "auto", model: str | Factory | None = None
+) -> Classifier:
+    """The classifier of a finished run. It needs no network, and runs no code from the folder.
+
+    A run with a network of your own needs its factory again as `model`.
+    """
     run, target = Run(path), pick_device(device)
     run.require_finished()
-
-    def described(file: Path) -> Classifier:
-        saved = read_json(file)
-        spec = ModelSpec(**{**saved["spec"], "image_size": tuple(saved["spec"]["image_size"])})
-        with torch.random.fork_rng(devices=[]):
-            model = build_model(spec).eval()
-        view, mean, std = View(**saved["view"]), tuple(saved["mean"]), tuple(saved["std"])
-        classes, calibration = saved["classes"], stored_calibration(saved)
-        if len(classes) != spec.classes or not all(isinstance(name, str) for name in classes):
-            raise ValueError(f"classes must be {spec.classes} names")
-        if view.shape != (*spec.image_size, spec.channels) or not 0 < view.crop <= 1:
-            raise ValueError("the view does not fit the network")
-        if not normalize(torch.zeros(1, view.channels, 1, 1), mean, std).isfinite().all():
-            raise ValueError("mean and std must be finite, and std above 0")
-        return Classifier(model, spec, classes, view, mean, std, run.path, target, *calibration)
-
-    classifier = run.read(MODEL, described)
-    model = classifier.model
-    run.read(WEIGHTS, lambda file: model.load_state_dict(safetensors.torch.load_file(file)))
-    model.to(target)
-    return classifier
+    saved, weights = run.description, run.read(WEIGHTS, safetensors.torch.load_file)
+    spec = saved["spec"]
+    factory = factory_for(spec.name, model).get(spec.name)
+    with torch.random.fork_rng(devices=[]):
+        network = build_model(spec, factory).eval()
+    shapes = [{key: t.shape for key, t in each.items()} for each in (network.state_dict(), weights)]
+    if different := sorted(dict(shapes[0].items() ^ shapes[1].items())):
+        cause = f"{run.path / WEIGHTS} is damaged"
+        if factory:
+            cause = "What the factory builds is not the network of this run"
+        raise UsageError(f"{cause}: the weights differ in {some(different, 3)}.")
+    network.load_state_dict(weights)
+    pixels = saved["view"], saved["mean"], saved["std"]
+    calibration = stored_calibration(saved)
+    return Classifier(
+        network.to(target), spec, saved["classes"], *pixels, run.path, target, *calibration
+    )

@@ -5,12 +5,12 @@ import io
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from lowkey.audit.evidence import Scored
 from lowkey.audit.metrics import outcomes
 from lowkey.audit.suspects import Suspects
 from lowkey.data.images import ImageSet
@@ -19,7 +19,8 @@ from lowkey.diagnostics.layers import active_units, convolutions, final_layer, w
 from lowkey.errors import InapplicableError
 from lowkey.files import write_text
 from lowkey.runs.classifier import Classifier
-from lowkey.runs.folder import Run, read_json
+from lowkey.runs.folder import Run
+from lowkey.runs.records import Exhibits
 
 FILE = "evidence.json"
 THUMBNAILS = 12
@@ -30,24 +31,23 @@ PLOTTED_IMAGES = 1000
 
 def save_exhibits(
     classifier: Classifier,
-    held_out: ImageSet | None,
-    logits: Tensor | None,
+    held_out: Scored | None,
     train: ImageSet,
     suspects: Suspects,
 ) -> None:
-    """`held_out` is the test split, or else the validation split, and `logits` its raw logits.
+    """`held_out` is the test split, or else the validation split.
 
     An analysis that does not apply is stored as the sentence that says why.
     """
-    model = classifier.model
+    model, shown = classifier.model, held_out.images if held_out else train
     analyses: dict[str, Callable[[], object]] = {
         "weights": lambda: _weights(model),
-        "active_units": lambda: _active_units(classifier, held_out or train, len(train)),
+        "active_units": lambda: _active_units(classifier, shown, len(train)),
         "suspects": lambda: _suspects(train, suspects),
     }
-    if held_out and logits is not None:
-        analyses["features"] = lambda: _features(model, logits, held_out.labels)
-        analyses["mistakes"] = lambda: _mistakes(held_out, logits, classifier)
+    if held_out:
+        analyses["features"] = lambda: _features(model, held_out.logits, shown.labels)
+        analyses["mistakes"] = lambda: _mistakes(shown, held_out.logits, classifier)
     exhibits = {}
     for name, analysis in analyses.items():
         try:
@@ -57,8 +57,8 @@ def save_exhibits(
     write_text(classifier.path / FILE, json.dumps(exhibits, default=Tensor.tolist))
 
 
-def load_exhibits(folder: Path) -> dict[str, Any]:
-    return Run(folder).read(FILE, read_json) if (folder / FILE).exists() else {}
+def load_exhibits(folder: Path) -> Exhibits:
+    return Run(folder).record(FILE, Exhibits) if (folder / FILE).exists() else {}
 
 
 def total_active_units(folder: Path) -> float | None:

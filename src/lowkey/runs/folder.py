@@ -4,7 +4,6 @@ import csv
 import itertools
 import json
 import os
-import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,32 +11,33 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import filelock
+import msgspec
+import numpy as np
 import safetensors
+import safetensors.numpy
 import safetensors.torch
 import tomli_w
 from torch import Tensor
 
 from lowkey.audit.curve import calibrated, stored_calibration
-from lowkey.errors import UsageError, is_out_of_memory, resume_command
+from lowkey.errors import UsageError, resume_command
 from lowkey.files import unescaped, write_bytes, write_text
+from lowkey.runs import records
 
 T = TypeVar("T")
 
-FORMAT = 2
+FORMAT = 3
 CONFIG = "config.toml"  # written first
 ORIGIN = "run.json"  # written once the data is loaded
 METRICS = "metrics.jsonl"
 WEIGHTS = "model.safetensors"
 MODEL = "model.json"
+TRAINED = "trained.safetensors"
 SUSPECTS = "suspects.csv"
 SUMMARY = "summary.json"  # written last
 REPORT = "report.html"
 STUDY = "study.json"  # marks the folder of a study
 _LOCK = ".lock"
-_DAMAGE = (
-    *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError),
-    safetensors.SafetensorError,
-)
 
 
 @dataclass(frozen=True)
@@ -70,28 +70,32 @@ class Run:
         return (self.path / SUMMARY).exists()
 
     @property
-    def origin(self) -> dict[str, Any]:
-        return self.read(ORIGIN, read_json)
+    def origin(self) -> records.Origin:
+        return self.record(ORIGIN, records.Origin)
 
     @property
-    def fingerprint(self) -> object:
-        """Of the data that the run began with."""
-        return self.read(ORIGIN, lambda path: read_json(path)["fingerprint"])
-
-    @property
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> records.Summary:
         self.require_finished()
-        return self.read(SUMMARY, read_json)
+        return self.record(SUMMARY, records.Summary)
 
     @property
-    def config(self) -> dict[str, Any]:
-        return self.read(CONFIG, lambda path: tomllib.loads(path.read_text("utf-8-sig")))
+    def description(self) -> records.Model:
+        return self.read(MODEL, _description)
 
     @property
-    def metrics(self) -> list[dict[str, Any]]:
-        if not (self.path / METRICS).exists():
-            return []
-        return self.read(METRICS, lambda path: [*map(json.loads, path.read_bytes().splitlines())])
+    def metrics(self) -> list[records.Epoch]:
+        def rows(path: Path) -> list[records.Epoch]:
+            lines = map(json.loads, path.read_bytes().splitlines())
+            return records.checked(list(lines), list[records.Epoch])
+
+        return self.read(METRICS, rows) if (self.path / METRICS).exists() else []
+
+    @property
+    def trained_digests(self) -> np.ndarray | None:
+        """A hash of each image behind the weights. Formats 1 and 2 have none."""
+        if not (self.path / TRAINED).exists():
+            return None
+        return self.read(TRAINED, lambda path: safetensors.numpy.load_file(path)["digests"])
 
     @property
     def suspects(self) -> list[dict[str, str]]:
@@ -117,28 +121,23 @@ class Run:
     def calibrated(self, logits: Tensor) -> Tensor:
         return calibrated(logits, *stored_calibration(self.summary))
 
+    def record(self, name: str, record: type[T]) -> T:
+        return self.read(name, lambda path: records.read_record(path, record))
+
     def read(self, name: str, parse: Callable[[Path], T]) -> T:
-        """`parse` of one of the run's files, with a plain message if it is missing or damaged."""
-        if not (self.path / name).is_file():
+        """`parse` of one of the run's files, with a plain message if it is missing or damaged.
+
+        `parse` only decodes and checks. Other work would have its own bugs blamed on the file.
+        """
+        path = self.path / name
+        if not path.is_file():
             raise UsageError(f"{self.path} is not the folder of a whole run: it has no {name}.")
-        with naming_damage(self.path / name):
-            return parse(self.path / name)
-
-
-@contextmanager
-def naming_damage(*paths: Path) -> Iterator[None]:
-    """Around code that relies on what lowkey stored in these files or folders."""
-    try:
-        yield
-    except _DAMAGE as error:
-        if isinstance(error, UsageError) or is_out_of_memory(error):
+        try:
+            return parse(path)
+        except UsageError:
             raise
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise UsageError(f"{' or '.join(map(str, paths))} is damaged: {cause}") from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes()))
+        except (ValueError, csv.Error, msgspec.MsgspecError, safetensors.SafetensorError) as error:
+            raise UsageError(f"{path} is damaged: {error}") from error
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> None:
@@ -146,8 +145,12 @@ def write_config(folder: Path, config: dict[str, Any]) -> None:
     write_bytes(folder / CONFIG, tomli_w.dumps(config).encode(errors="replace"))
 
 
-def write_metrics(folder: Path, metrics: list[dict[str, Any]]) -> None:
+def write_metrics(folder: Path, metrics: list[records.Epoch]) -> None:
     write_text(folder / METRICS, "".join(json.dumps(row) + "\n" for row in metrics))
+
+
+def write_trained_digests(folder: Path, digests: np.ndarray) -> None:
+    write_bytes(folder / TRAINED, safetensors.numpy.save({"digests": digests}))
 
 
 def new_folder(name: str, out: os.PathLike[str] | str | None = None) -> Path:
@@ -204,7 +207,9 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _check_format(path: Path) -> None:
-    if (version := read_json(path)["format"]) not in range(1, FORMAT + 1):
+    if (version := records.read_record(path, records.Versioned)["format"]) not in range(
+        1, FORMAT + 1
+    ):
         raise UsageError(
             f"{path.parent} has run format {version}, and this lowkey reads up to {FORMAT}. "
             "A newer format needs a newer lowkey."
@@ -217,5 +222,18 @@ def _predictions_file(split: str) -> str:
 
 def _read_predictions(path: Path) -> Predictions:
     with safetensors.safe_open(path, "pt") as file:
-        names = json.loads(file.metadata()["names"])
+        metadata = records.checked(file.metadata(), dict[str, str])
+        names = records.checked(json.loads(metadata.get("names", "")), list[str])
         return Predictions(file.get_tensor("logits"), file.get_tensor("labels"), names)
+
+
+def _description(path: Path) -> records.Model:
+    saved = msgspec.convert(json.loads(path.read_bytes()), records.Model)
+    spec, view = saved["spec"], saved["view"]
+    if len(saved["classes"]) != spec.classes:
+        raise ValueError(f"classes must be {spec.classes} names")
+    if view.shape != (*spec.image_size, spec.channels) or not 0 < view.crop <= 1:
+        raise ValueError("the view does not fit the network")
+    if {len(saved["mean"]), len(saved["std"])} - {1, view.channels}:
+        raise ValueError("mean and std need a number for each channel")
+    return saved

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lowkey import console
 from lowkey.errors import UsageError, require_extra
+from lowkey.models.custom import Factory
 from lowkey.studies.plan import Job
 from lowkey.studies.workers import Failure, Outcomes, Slot, Worker
 
@@ -17,7 +18,12 @@ _worker = Worker()  # without GPUs Ray reuses its processes, so each loads the d
 
 
 def train_on_cluster(
-    jobs: Sequence[Job], folder: Path, address: str, device: str, at_once: int
+    jobs: Sequence[Job],
+    folder: Path,
+    address: str,
+    device: str,
+    at_once: int,
+    factories: dict[str, Factory],
 ) -> Outcomes:
     """`at_once` runs on each GPU, or on each machine of a cluster without GPUs."""
     ray = require_extra("ray", "ray")
@@ -39,7 +45,8 @@ def train_on_cluster(
         calls = 1 if demand["num_gpus"] else 0
         task = ray.remote(max_calls=calls, max_retries=0, **demand)(attempt)
         pending = {
-            task.remote(job._replace(folder=job.folder.resolve()), slot, token): job for job in jobs
+            task.remote(job._replace(folder=job.folder.resolve()), slot, token, factories): job
+            for job in jobs
         }
         while pending:
             (done,), _ = ray.wait(list(pending))
@@ -76,11 +83,12 @@ def divide(
     return Slot("cuda" if on_gpu else "cpu", threads, shared), demand
 
 
-def attempt(job: Job, slot: Slot, token: Path) -> Failure | None:
+def attempt(job: Job, slot: Slot, token: Path, factories: dict[str, Factory]) -> Failure | None:
     if not token.exists():
         return Failure(
             f"The machine {platform.node()} does not share {token.parent}. "
             "Give --out a folder that every machine of the cluster sees at the same path."
         )
     console.stderr.quiet = True
+    _worker.factories.update(factories)
     return _worker.attempt(job, slot)

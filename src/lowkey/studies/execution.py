@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from lowkey import console
 from lowkey.config.schema import Config
-from lowkey.config.settings import apply_settings
+from lowkey.config.settings import apply_settings, stored_config
+from lowkey.devices import pick_device
 from lowkey.errors import Interrupted, UsageError, resume_command
+from lowkey.models.custom import is_custom, name_factories
 from lowkey.report.page import write_report
 from lowkey.runs.folder import STUDY, Run, locked, new_folder
 from lowkey.studies.cluster import train_on_cluster
@@ -16,7 +20,15 @@ from lowkey.studies.plan import Job, Study, load_study
 from lowkey.studies.processes import local_slots, train_here, train_in_processes
 from lowkey.studies.results import collect
 from lowkey.studies.workers import Outcomes, Worker
-from lowkey.training.run import stored_config
+from lowkey.training.origin import what_changed
+from lowkey.training.plan import Plan, resolve
+
+
+@dataclass(frozen=True)
+class FinishedStudy:
+    path: Path
+    results: dict[str, Any] = field(repr=False)  # what results.json holds
+    succeeded: bool  # whether no run failed
 
 
 def run_study(
@@ -25,16 +37,18 @@ def run_study(
     *,
     ray: str = "",
     worker: Worker | None = None,
-) -> bool:
-    """Start the study, or extend the one in `out`. Returns whether no run failed."""
+) -> FinishedStudy:
+    """Start the study, or extend the one in `out`."""
     worker, out = worker or Worker(), out and out.expanduser()
     continuing = out is not None and (out / STUDY).exists()
     if out and continuing and (name := load_study(out).name) != study.name:
         raise UsageError(f"{out} holds another study, {name}. Choose another --out.")
+    if not ray:  # a cluster's machines may have a device that this one lacks
+        pick_device(study.arms[0].candidates[0]["train.device"])
     _check_held_out(study, worker)
     folder = out if out and continuing else new_folder(study.name, out)
     with locked(folder):
-        _check_data_unchanged(study, folder, worker)
+        _check_unchanged(study, folder, worker)
         study.save(folder)
         jobs = list(study.schedule(folder).values())
         missing = [job for job in jobs if not Run(job.folder).finished]
@@ -51,12 +65,13 @@ def run_study(
     console.say(f"\nTables: {folder / 'results'}.csv, .md, .tex and .json\nReport: {page}")
     if not succeeded:
         console.note(f"Some runs failed. To try them again: {resume_command(folder)}")
-    return succeeded
+    return FinishedStudy(folder, results, succeeded)
 
 
-def resume_study(path: Path) -> bool:
+def resume_study(path: Path, models: Sequence[str] = ()) -> bool:
     """Train the unfinished and failed runs on this machine. Returns whether none failed."""
-    return run_study(load_study(path), path)
+    factories = {name: f for model in models for name, f in name_factories(model)[1].items()}
+    return run_study(load_study(path), path, worker=Worker(factories)).succeeded
 
 
 def _check_held_out(study: Study, worker: Worker) -> None:
@@ -67,7 +82,7 @@ def _check_held_out(study: Study, worker: Worker) -> None:
             inputs = worker.inputs(config.data)
             if "test" in inputs.dataset(config).splits and len(arm.candidates) == 1:
                 continue
-            if config.model.mode == "head" or inputs.splits(config).val:
+            if config.model.mode == "head" or _plan(config, worker).splits.val:
                 continue
             advice = "set data.validation"
             if config.data.validation:
@@ -77,17 +92,30 @@ def _check_held_out(study: Study, worker: Worker) -> None:
             raise UsageError(f"{arm.label} has no held-out images: {advice}, or add a test split.")
 
 
-def _check_data_unchanged(study: Study, folder: Path, worker: Worker) -> None:
-    """Runs on other images would not be paired with those in `folder`."""
-    sources = {settings["data.source"] for arm in study.arms for settings in arm.candidates}
+def _check_unchanged(study: Study, folder: Path, worker: Worker) -> None:
+    """Runs on other images, or of another network, would not be paired with those in `folder`."""
+    candidates = [settings for arm in study.arms for settings in arm.candidates]
+    sources = {settings["data.source"] for settings in candidates}
+    names = {settings["model.name"] for settings in candidates}
+    checked = set()
     for run in map(Run, folder.glob("runs/*/seed-*/")):
         if not run.started or (config := stored_config(run)).data.source not in sources:
             continue
-        if run.fingerprint != worker.inputs(config.data).dataset(config).fingerprint:
+        origin = run.path.parent, run.origin["fingerprint"], run.origin.get("start")
+        if origin in checked or (is_custom(config.model.name) and config.model.name not in names):
+            continue
+        checked.add(origin)
+        if changed := what_changed(run, _plan(config, worker)):
             raise UsageError(
-                f"{config.data.source} has changed since {run.path} began. "
-                "Restore the data, or choose another --out."
+                f"{changed} has changed since {run.path} began. "
+                "Restore it, or choose another --out."
             )
+
+
+def _plan(config: Config, worker: Worker) -> Plan:
+    """For a look at its data. The run's own device may be on another machine."""
+    here = apply_settings(config, {"train.device": "cpu", "train.precision": "float32"})
+    return resolve(here, worker.inputs(config.data), Path())
 
 
 def _spread(jobs: Sequence[Job], study: Study, folder: Path, ray: str, worker: Worker) -> Outcomes:
@@ -95,12 +123,24 @@ def _spread(jobs: Sequence[Job], study: Study, folder: Path, ray: str, worker: W
         return
     device = jobs[0].config.train.device
     if ray:
-        yield from train_on_cluster(jobs, folder, ray, device, study.jobs or 1)
-    elif len(slots := local_slots(device, study.jobs, jobs)) > 1:
+        if not jobs[0].config.data.source:
+            raise UsageError("A cluster cannot read data in memory. Save it to a shared folder.")
+        yield from train_on_cluster(jobs, folder, ray, device, study.jobs or 1, worker.factories)
+    elif len(slots := local_slots(device, study.jobs, jobs)) > 1 and _can_travel(jobs, worker):
         worker.loaded.clear()  # the processes map the same cache; this one needs it no more
-        yield from train_in_processes(jobs, slots)
+        yield from train_in_processes(jobs, slots, worker.factories)
     else:
         yield from train_here(jobs, slots[0], worker)
+
+
+def _can_travel(jobs: Sequence[Job], worker: Worker) -> bool:
+    """Whether another process can open the data and import the factories."""
+    homes = [name.partition(":") for name in worker.factories]
+    is_local = any(module == "__main__" or "<" in function for module, _, function in homes)
+    if is_local or not jobs[0].config.data.source:
+        console.note("One process trains all the runs, since no other can reach the data or model.")
+        return False
+    return True
 
 
 def _train(jobs: Sequence[Job], outcomes: Outcomes) -> tuple[list[str], bool]:

@@ -11,7 +11,7 @@ from lowkey.audit.metrics import ECE_BINS, Outcomes, outcomes
 from lowkey.runs.exhibits import total_active_units
 from lowkey.runs.folder import Run
 from lowkey.studies.statistics import Measurement
-from lowkey.studies.workers import placements
+from lowkey.studies.workers import Placement, placements
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Measured:
     split: str  # what `figures` were scored on
     figures: dict[str, Measurement]
     validation: bytes | None  # equal in runs that were validated on the same images and labels
-    placements: list[dict[str, object]]
+    placements: list[Placement]
     is_head: bool
 
 
@@ -48,7 +48,7 @@ def measure(run: Run, numbering: dict[tuple[str, str], int]) -> Measured:
             array = values.double().numpy()
             figures[name] = Measurement(float(array.mean()), images, array)
     validation = None
-    if val:
+    if val and summary["val"]:
         figures["val_accuracy"] = Measurement(summary["val"]["accuracy"])
         validation = hashlib.blake2b(
             ascii((list(val.names), val.labels.tolist())).encode()

@@ -7,17 +7,21 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from lowkey.config.schema import Config
 from lowkey.config.settings import Settings, apply_settings, flatten
 from lowkey.errors import UsageError
 from lowkey.files import write_json
-from lowkey.runs.folder import STUDY
+from lowkey.runs.folder import STUDY, Run
+from lowkey.runs.records import Versioned, read_record
 
 FORMAT = 1
 MAX_RUNS = 10_000
+BFLOAT16 = "bfloat16 in place of float32, where the hardware has it"  # as a departure
 
 # A finished run stays the same run when only these change.
-INCIDENTAL = ("train.seed", "train.device", "train.checkpoint_seconds")
+INCIDENTAL = ("train.seed", "train.device", "train.checkpoint_seconds", "train.tensorboard")
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,8 @@ class Study:
         """The sentence that every output of a reduced reproduction carries."""
         if not self.departures:
             return None
+        if self.departures == [BFLOAT16]:
+            return f"One departure from the paper: {BFLOAT16}."
         return f"Reduced scale, not the paper's experiment: {'; '.join(self.departures)}."
 
     def groups(self) -> dict[str, list[Arm]]:
@@ -93,16 +99,16 @@ class Study:
 
 
 def load_study(folder: Path) -> Study:
-    try:
-        stored = json.loads((folder / STUDY).read_bytes())
-        version = stored.pop("format")
-        if version <= FORMAT:
-            study = Study(**{**stored, "arms": [Arm(**arm) for arm in stored["arms"]]})
-            study.schedule(folder)
-            return study
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UsageError(f"Cannot read the study's plan, {folder / STUDY}: {error}") from error
-    raise UsageError(f"{folder} has study format {version}, and this lowkey reads up to {FORMAT}.")
+    def parse(path: Path) -> Study:
+        stored = read_record(path, Versioned)
+        if stored["format"] > FORMAT:
+            raise UsageError(
+                f"{folder} has study format {stored['format']}, "
+                f"and this lowkey reads up to {FORMAT}."
+            )
+        return msgspec.convert(stored, Study)
+
+    return Run(folder).read(STUDY, parse)
 
 
 def identify(settings: Settings) -> str:

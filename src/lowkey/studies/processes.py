@@ -14,6 +14,7 @@ import torch
 
 from lowkey import console
 from lowkey.devices import pick_device
+from lowkey.models.custom import Factory
 from lowkey.studies.plan import Job
 from lowkey.studies.turns import MOST_LANES, can_take_turns, train_in_turns
 from lowkey.studies.workers import Failure, Outcomes, Slot, Worker
@@ -48,7 +49,9 @@ def train_here(jobs: Iterable[Job], slot: Slot, worker: Worker) -> Outcomes:
         yield job, worker.attempt(job, slot)
 
 
-def train_in_processes(jobs: Sequence[Job], slots: Sequence[Slot]) -> Outcomes:
+def train_in_processes(
+    jobs: Sequence[Job], slots: Sequence[Slot], factories: dict[str, Factory]
+) -> Outcomes:
     """A process a slot. One that dies, as when memory runs out, costs its runs and is replaced."""
     context = multiprocessing.get_context("spawn")
     watched, go_on = context.Pipe(duplex=False)  # closing `go_on` stops every process
@@ -60,7 +63,9 @@ def train_in_processes(jobs: Sequence[Job], slots: Sequence[Slot]) -> Outcomes:
         if waiting:
             pipe, far_end = context.Pipe()
             busy[pipe] = ([first := waiting.popleft()], slot)
-            processes[pipe] = context.Process(target=_serve, args=(far_end, watched, slot, first))
+            processes[pipe] = context.Process(
+                target=_serve, args=(far_end, watched, slot, first, factories)
+            )
             _start_deaf(processes[pipe])
             far_end.close()
 
@@ -105,7 +110,9 @@ def _start_deaf(process: BaseProcess) -> None:
         signal.signal(signal.SIGINT, handler)
 
 
-def _serve(pipe: Connection, watched: Connection, slot: Slot, first: Job) -> None:
+def _serve(
+    pipe: Connection, watched: Connection, slot: Slot, first: Job, factories: dict[str, Factory]
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the study passes Ctrl-C on
     threading.Thread(target=_stop_with_parent, args=(watched,), daemon=True).start()
     console.stderr.quiet = True  # the progress of several runs would interleave
@@ -119,7 +126,7 @@ def _serve(pipe: Connection, watched: Connection, slot: Slot, first: Job) -> Non
 
     with suppress(EOFError, OSError):  # the study has closed the pipe
         try:
-            with closing(train_here(assigned(), slot, Worker())) as outcomes:
+            with closing(train_here(assigned(), slot, Worker(factories))) as outcomes:
                 for outcome in outcomes:
                     pipe.send(outcome)
         except KeyboardInterrupt:

@@ -9,7 +9,7 @@ from typing import Any
 
 from lowkey.config.settings import Settings
 from lowkey.errors import UsageError
-from lowkey.runs.folder import Run, naming_damage
+from lowkey.runs.folder import Run
 from lowkey.studies import wording
 from lowkey.studies.measures import Measured, measure
 from lowkey.studies.plan import FORMAT, Arm, Study, describe, differing, identify
@@ -42,8 +42,7 @@ def collect(study: Study, folder: Path, problems: Sequence[str] = ()) -> dict[st
     finished: dict[str, Runs] = {}
     for (key, seed), job in study.schedule(folder).items():
         if (run := Run(job.folder)).finished:
-            with naming_damage(run.path):
-                finished.setdefault(key, {})[seed] = measure(run, numbering)
+            finished.setdefault(key, {})[seed] = measure(run, numbering)
 
     notes = [*problems, *study.notes]
     groups = {

@@ -9,6 +9,7 @@ import torch
 
 from lowkey.accelerate.lanes import SharedLane, Turns
 from lowkey.devices import repeatable_kernels
+from lowkey.models.registry import is_built_in
 from lowkey.studies.plan import Job
 from lowkey.studies.workers import Failure, Outcomes, Slot, Worker
 from lowkey.training.checkpoints import stop_requests
@@ -17,8 +18,8 @@ MOST_LANES = 32  # torch has that many streams a GPU, and then hands out the sam
 
 
 def can_take_turns(job: Job) -> bool:
-    """timm's networks may draw random numbers, and all graphs read their seed from one place."""
-    return not job.config.model.name.startswith("timm/")
+    """Others' networks may draw random numbers, and all graphs read their seed from one place."""
+    return is_built_in(job.config.model.name)
 
 
 def train_in_turns(jobs: Iterator[Job], slot: Slot, worker: Worker) -> Outcomes:

@@ -1,13 +1,13 @@
 """Training one run of a study, wherever it was sent."""
 
 import gc
-import json
+import os
 import platform
 import traceback
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import torch
 
@@ -17,7 +17,10 @@ from lowkey.config.settings import Settings, apply_settings
 from lowkey.data.sources import Source, open_source
 from lowkey.errors import InapplicableError, OutOfMemoryError, UsageError
 from lowkey.files import write_json, write_text
+from lowkey.models.custom import Factory
+from lowkey.runs.folder import Run
 from lowkey.studies.plan import Job
+from lowkey.training.context import Context
 from lowkey.training.inputs import Inputs
 from lowkey.training.run import train_run
 
@@ -44,10 +47,14 @@ Outcomes = Generator[tuple[Job, Failure | None], None, None]
 class Worker:
     """Keeps the data that it has loaded from one run to the next."""
 
+    factories: dict[str, Factory] = field(default_factory=dict)  # by the model's name
     loaded: dict[tuple[str, str, str], Inputs] = field(default_factory=dict)
 
-    def open(self, data: str | None, settings: Settings) -> Source:
+    def open(self, data: object, settings: Settings) -> Source:
         """Open `data` for planning, and keep it for the runs."""
+        if not (data is None or isinstance(data, str | os.PathLike)):
+            config = apply_settings(Config(), settings).data
+            return self._keep(data, config.path_column, config.label_column).source
         if data is None:
             data = settings.get("data.source") or "sample"
         return self.inputs(apply_settings(Config(), settings | {"data.source": data}).data).source
@@ -56,8 +63,16 @@ class Worker:
         columns = data.path_column, data.label_column
         if inputs := self.loaded.get((data.source, *columns)):
             return inputs
-        source = open_source(data.source, path_column=columns[0], label_column=columns[1])
-        return self.loaded.setdefault((source.location, *columns), Inputs(source))
+        if not data.source:
+            raise UsageError(
+                "This study's data was in memory. Call lowkey.compare again with the same `out`."
+            )
+        return self._keep(data.source, *columns)
+
+    def _keep(self, data: object, path_column: str, label_column: str) -> Inputs:
+        source = open_source(data, path_column=path_column, label_column=label_column)
+        key = source.location, path_column, label_column
+        return self.loaded.setdefault(key, Inputs(source, self.factories))
 
     def attempt(self, job: Job, slot: Slot, lane: Lane | None = None) -> Failure | None:
         """Start or resume a run. Only an interruption is raised."""
@@ -66,7 +81,7 @@ class Worker:
             torch.set_num_threads(slot.threads)
             _record_placement(job.folder, slot)
             config = apply_settings(job.config, {"train.device": slot.device})
-            train_run(config, job.folder, self.inputs(config.data), lane=lane)
+            train_run(config, job.folder, self.inputs(config.data), Context(lane=lane or Lane()))
         except (UsageError, OSError) as error:
             inapplicable = isinstance(error, InapplicableError)
             return Failure(str(error), inapplicable, isinstance(error, OutOfMemoryError))
@@ -79,11 +94,15 @@ class Worker:
         return None
 
 
-def placements(run: Path) -> list[dict[str, object]]:
+class Placement(TypedDict):
+    hardware: str
+    shared: bool
+
+
+def placements(run: Path) -> list[Placement]:
     """Where a run trained, which decides whether its time can be compared: an entry a start."""
     path = run.with_suffix(".placements.json")
-    entries = json.loads(path.read_bytes()) if path.exists() else []
-    return [{key: entry[key] for key in ("hardware", "shared")} for entry in entries]
+    return Run(run.parent).record(path.name, list[Placement]) if path.exists() else []
 
 
 def _record_placement(run: Path, slot: Slot) -> None:

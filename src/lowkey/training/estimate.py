@@ -13,6 +13,7 @@ from lowkey.devices import keeping_freed_memory, pick_device, repeatable_kernels
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
 from lowkey.training.learner import Learner
+from lowkey.training.plan import settle
 from lowkey.training.world import ALONE
 
 CPU_BATCH_PIXELS = 16_384  # a CPU's time is in proportion to the batch, so a small one will do
@@ -50,7 +51,7 @@ def measure_costs(config: Config, spec: ModelSpec, images: int) -> Costs:
         form = first_form(config.train.step, model, images * config.train.epochs, device)
         # In a run of one short epoch, the steps span any schedule of depth.
         brief = apply_settings(config, {"train.epochs": 1, "train.step": form})
-        learner = Learner(model, brief, 1 + steps, device, ALONE)
+        learner = Learner(model, settle(brief, spec.classes), 1 + steps, ALONE)
         pixels = torch.randn(batch, height, width, spec.channels, device=device).permute(0, 3, 1, 2)
         labels = torch.randint(spec.classes, (batch,), device=device)
         set_up, step = (seconds(lambda: learner.step(pixels, labels, None), n) for n in (1, steps))

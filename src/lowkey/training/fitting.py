@@ -1,26 +1,26 @@
-"""The ways to fit a classifier: a head on frozen features, or epochs over the whole network."""
+"""The ways to fit a classifier: a head on frozen features, epochs of training, or both."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from lowkey.audit.calibration import Calibration, fit_calibration
-from lowkey.audit.curve import Curve, fit_curve
-from lowkey.audit.suspects import Suspects, suspects_from_logits
-from lowkey.config.schema import Config
+from lowkey.audit.evidence import Evidence, Scored
+from lowkey.audit.suspects import TrainingDynamics
 from lowkey.data.images import ImageSet
-from lowkey.data.splits import Splits
-from lowkey.decay import auto_beta
-from lowkey.devices import pick_dtype
-from lowkey.models.registry import build_model
+from lowkey.models.quicknet import Whitening
 from lowkey.runs.classifier import Classifier
+from lowkey.runs.records import Epoch
+from lowkey.seeding import derive_seed
+from lowkey.training.context import Context
 from lowkey.training.features import extract_features
 from lowkey.training.head import fit_head
 from lowkey.training.loop import Loop
+from lowkey.training.plan import Plan
+
+WHITENING_PIXELS = 500_000  # far more than a 12×12 covariance needs, and still read at once
 
 
 @dataclass(frozen=True)
@@ -28,99 +28,102 @@ class Fit:
     """A classifier at its selected epoch, and what fitting it showed."""
 
     classifier: Classifier
-    calibration: Calibration
-    suspects: Suspects
-    logits_of: Callable[[ImageSet], Tensor]
-    val_logits: Tensor | None  # if at hand; out of fold for a head without a validation split
+    score: Callable[[ImageSet], Scored]
     beta: float
     weight_decay: float
     seconds: float
     images: int
+    out_of_fold: Scored | None = None
+    dynamics: TrainingDynamics | None = None
     selected_epoch: int = 1
-    metrics: list[dict[str, Any]] = field(default_factory=list)
-    curve: Curve | None = None
+    metrics: list[Epoch] = field(default_factory=list)
 
 
-def fit_frozen(classifier: Classifier, splits: Splits, config: Config) -> Fit:
+def untrained_classifier(plan: Plan) -> Classifier:
+    """With an earlier run's weights, or else pretrained ones, or else seeded random ones."""
+    dataset, train, spec, device = plan.dataset, plan.splits.train, plan.spec, plan.training.device
+    torch.default_generator.manual_seed(derive_seed(plan.training.train.seed, "weights"))
+    model = plan.build()
+    if plan.earlier:
+        plan.earlier.hand_over(model, dataset.classes)
+        plan.earlier.warn_of_leaks(dataset)
+        mean, std = plan.earlier.classifier.mean, plan.earlier.classifier.std
+    elif plan.mode != "scratch":
+        from lowkey.models.pretrained import load_pretrained, pretrained_input
+
+        load_pretrained(model, spec, plan.weights)
+        mean, std = pretrained_input(spec.name)[2:]
+    else:
+        mean, std = train.mean_std()
+    classifier = Classifier(
+        model.to(device), spec, dataset.classes, dataset.view, mean, std, plan.folder, device
+    )
+    for stem in () if plan.earlier else model.modules():
+        if isinstance(stem, Whitening):
+            count = max(1, WHITENING_PIXELS // (dataset.view.height * dataset.view.width))
+            stem.fit(classifier.normalize(train.take(torch.randperm(len(train))[:count])))
+    return classifier
+
+
+def fit_frozen(classifier: Classifier, plan: Plan) -> Fit:
     def features_of(images: ImageSet, dtype: torch.dtype) -> Tensor:
         model, mean, std = classifier.model, classifier.mean, classifier.std
         return extract_features(
-            model,
-            images,
-            mean,
-            std,
-            device=classifier.device,
-            dtype=dtype,
-            identity=config.model.name,
+            model, images, mean, std, device=classifier.device, dtype=dtype, identity=plan.spec.name
         )
 
     @torch.no_grad()
-    def logits_of(images: ImageSet) -> Tensor:
-        """As `predict` computes them, but through the cache, which a study's runs share."""
-        features = features_of(images, torch.float32).to(classifier.device)
-        logits: Tensor = classifier.model.get_submodule("head")(features)
-        return logits.cpu()
+    def score(images: ImageSet) -> Scored:
+        """As `predict` computes the logits, but through the cache, which a study's runs share."""
+        features = features_of(images, torch.float32)
+        logits = classifier.model.get_submodule("head")(features.to(classifier.device))
+        return Scored(images, logits.cpu(), features)
 
-    started, train, loss = time.perf_counter(), splits.train, config.loss
-    features = features_of(train, pick_dtype(config.train.precision, classifier.device))
+    started, train, training = time.perf_counter(), plan.splits.train, plan.training
+    features = features_of(train, training.dtype)
     head = fit_head(
         classifier.model,
         features,
         train.labels,
         train.groups,
-        output_decay=loss.output_decay,
-        # When fine-tuning follows, the configured weight decay is its optimizer's.
-        weight_decay=config.optimizer.weight_decay if config.model.mode == "head" else "tune",
-        level=loss.level,
-        penalty=loss.penalty,
-        label_smoothing=loss.label_smoothing,
-        confidence_penalty=loss.confidence_penalty,
-        seed=config.train.seed,
+        betas=plan.betas,
+        weight_decay=plan.head_weight_decay,
+        level=training.loss.level,
+        penalty=training.loss.penalty,
+        label_smoothing=training.loss.label_smoothing,
+        confidence_penalty=training.loss.confidence_penalty,
+        seed=training.train.seed,
     )
-    return Fit(
-        classifier,
-        head.calibration,
-        suspects_from_logits(head.out_of_fold_logits, train.labels, head.calibration),
-        logits_of,
-        None if splits.val else head.out_of_fold_logits,
-        head.beta,
-        head.weight_decay,
-        seconds=time.perf_counter() - started,
-        images=len(train),
-    )
+    out_of_fold = Scored(train, head.out_of_fold_logits, features, head.judged)
+    seconds = time.perf_counter() - started
+    return Fit(classifier, score, head.beta, head.weight_decay, seconds, len(train), out_of_fold)
 
 
-def fit_epochs(loop: Loop, head: Fit | None) -> Fit | None:
-    """Run the epochs, after any `head`. Only the leading process gets a result."""
-    history, splits = loop.run(), loop.splits
-    if not loop.world.leads:
-        return None
-    model = build_model(loop.classifier.spec).eval()  # plain: no gates and no fast paths
+def fit_epochs(classifier: Classifier, plan: Plan, context: Context, head: Fit | None) -> Fit:
+    """Run the epochs, after any `head`, whose strength they keep."""
+    training = replace(plan.training, beta=head.beta) if head else plan.training
+    context.world.meet()  # another machine may still be computing features
+    loop = Loop(classifier, plan.splits, training, plan.settings, context)
+    history = loop.run()
+
+    model = plan.build().eval()  # plain: no gates and no fast paths
     model.load_state_dict(history.selected_weights)
-    classifier = replace(loop.classifier, model=model.to(loop.device))
-
-    val_logits, calibration, curve = None, Calibration(), None
-    if splits.val:
-        val_logits = classifier.logits(splits.val)
-        # A head has judged every training label, which says more than a small validation set.
-        known_noise = head.calibration.noise_rate if head else 0.0
-        calibration = fit_calibration(val_logits, splits.val.labels, known_noise)
-        if head is None:  # on pretrained features a curve gains nothing
-            curve = fit_curve(val_logits, splits.val.labels, calibration)
-    dynamics, beta = loop.tally.dynamics, loop.config.loss.output_decay
-    if isinstance(beta, str):
-        beta = auto_beta(len(classifier.classes)) if beta == "auto" else 0.0
+    classifier = replace(classifier, model=model.to(classifier.device))
     return Fit(
         classifier,
-        calibration,
-        head.suspects if head else dynamics.suspects(splits.train.labels, calibration.noise_rate),
-        classifier.logits,
-        val_logits,
-        beta,
-        float(loop.config.optimizer.weight_decay),
+        lambda images: Scored(images, *classifier.logits_and_features(images)),
+        training.beta,
+        float(training.optimizer.weight_decay),
         seconds=sum(row["seconds"] for row in history.metrics) + (head.seconds if head else 0),
         images=sum(row["images"] for row in history.metrics) + (head.images if head else 0),
+        out_of_fold=head.out_of_fold if head else None,
+        dynamics=loop.tally.dynamics,
         selected_epoch=history.selected_epoch,
         metrics=history.metrics,
-        curve=curve,
     )
+
+
+def held_out_evidence(fit: Fit, plan: Plan) -> Evidence:
+    splits = plan.splits
+    val, test = (fit.score(images) if images else None for images in (splits.val, splits.test))
+    return Evidence(splits.train, val, test, fit.out_of_fold, fit.dynamics, plan.mode)

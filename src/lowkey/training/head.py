@@ -9,14 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lowkey import decay
-from lowkey.audit.calibration import Calibration, calibrated_likelihood, fit_calibration
+from lowkey.audit.calibration import calibrated_likelihood, fit_calibration
 from lowkey.data.splits import stratified_folds
 
 FOLDS = 5
 SEARCH_IMAGES = 2000  # the search uses only as many folds as hold out this many
 MIN_SEARCH_IMAGES = 30  # with fewer, a choice would be chance
 WEIGHT_DECAYS = tuple(10 ** (half / 2) for half in range(-14, -1))
-BETA_FACTORS = (0.0, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)  # of Output Decay's "auto"
 MIN_GAIN = 1e-3  # in mean log-likelihood, for the search to take a step
 ASSUMED_NOISE = 0.8  # far above any real noise rate, because a regularised head is under-confident
 BIAS_INPUT = 0.3  # the bias is the weight of this constant feature, and decays like the others
@@ -28,7 +27,7 @@ class HeadFit:
     beta: float
     weight_decay: float
     out_of_fold_logits: Tensor
-    calibration: Calibration
+    judged: Tensor  # a mask of the images whose fold had seen their class
 
 
 def fit_head(
@@ -37,15 +36,15 @@ def fit_head(
     labels: Tensor,
     groups: Tensor,
     *,
-    output_decay: float | Literal["auto", "off", "tune"] = "tune",
-    weight_decay: float | Literal["tune"] = "tune",
+    betas: Sequence[float],
+    weight_decay: float | None = None,
     level: float | Literal["batch-mean", "epoch-mean"] = 1e-3,
     penalty: Literal["l2", "l1", "kl"] = "l2",
     label_smoothing: float = 0.0,
     confidence_penalty: float = 0.0,
     seed: int = 0,
 ) -> HeadFit:
-    """Choose what is set to "tune", then fit `model.head` on all the images.
+    """Choose among the `betas`, and a weight decay if none is given, then fit on all images.
 
     The weight decay is that of a classifier on features of unit length.
     """
@@ -63,10 +62,10 @@ def fit_head(
     seen = torch.zeros(classes, held_out.shape[1]).index_add_(0, labels, (~held_out).float()) > 0
     judged = held_out & seen[labels]
 
-    best = _search(problem, held_out, judged, loss, output_decay, weight_decay)
-    if best.is_noisy and weight_decay == "tune" and not label_smoothing:
+    best = _search(problem, held_out, judged, loss, betas, weight_decay)
+    if best.is_noisy and weight_decay is None and not label_smoothing:
         loss = replace(loss, assumed_noise=ASSUMED_NOISE)
-        robust = _search(problem, held_out, judged, loss, output_decay, weight_decay)
+        robust = _search(problem, held_out, judged, loss, betas, weight_decay)
         best = max(best, robust, key=lambda trial: trial.likelihood)
 
     loss, weights = best.loss, best.weights
@@ -76,8 +75,6 @@ def fit_head(
         rest = problem.zeros(held_out.shape[1] - weights.shape[1])
         weights = problem.solve(~held_out, loss, torch.cat([weights, rest], 1))
         logits = problem.logits(weights, held_out)
-    fair = judged.any(1)
-    calibration = fit_calibration(logits[fair], labels[fair])
 
     everything = torch.ones(len(labels), 1, dtype=torch.bool)
     final = problem.solve(everything, loss, weights.mean(1, keepdim=True))
@@ -85,7 +82,7 @@ def fit_head(
     with torch.no_grad():
         head.weight.copy_(final[:-1].T / head.length)
         head.bias.copy_(final[-1] * BIAS_INPUT)
-    return HeadFit(loss.beta, loss.weight_decay, logits, calibration)
+    return HeadFit(loss.beta, loss.weight_decay, logits, judged.any(1))
 
 
 @dataclass(frozen=True)
@@ -188,14 +185,12 @@ def _search(
     held_out: Tensor,
     judged: Tensor,
     loss: _Loss,
-    output_decay: float | str,
-    weight_decay: float | str,
+    betas: Sequence[float],
+    weight_decay: float | None,
 ) -> _Trial:
     """Climb the grid of both strengths, while a step raises the out-of-fold likelihood."""
     auto = decay.auto_beta(problem.classes)
-    named = {"tune": [auto * factor for factor in BETA_FACTORS], "auto": [auto], "off": [0.0]}
-    betas = named[output_decay] if isinstance(output_decay, str) else [output_decay]
-    strengths = WEIGHT_DECAYS if isinstance(weight_decay, str) else (weight_decay,)
+    strengths = WEIGHT_DECAYS if weight_decay is None else (weight_decay,)
     usual = min(1 / len(held_out), 0.01 / problem.classes)
     here = (_nearest(betas, auto), _nearest(strengths, usual))
 

@@ -13,15 +13,18 @@ from lowkey.accelerate.fusion import fuse_blocks
 from lowkey.accelerate.pieces import Layers, Piece, cut
 from lowkey.accelerate.step import Step, Targets
 from lowkey.augment.pipeline import Mixed
-from lowkey.config.schema import Config, LossConfig
+from lowkey.config.schema import LossConfig
 from lowkey.decay import OutputDecay, confidence_penalty
 from lowkey.depth import NoBlocksError, StochasticDepth
 from lowkey.depth.attachment import gated_blocks
-from lowkey.devices import pick_dtype, send
+from lowkey.devices import send
 from lowkey.errors import InapplicableError, UsageError
+from lowkey.models.custom import to_channels_last
 from lowkey.models.network import Network
+from lowkey.runs.records import StepForm
 from lowkey.seeding import derive_seed
 from lowkey.training.optimizers import Optimizers, rate_factor
+from lowkey.training.plan import Training
 from lowkey.training.world import World
 
 
@@ -34,26 +37,26 @@ class Learner:
     def __init__(
         self,
         model: nn.Module,
-        config: Config,
+        training: Training,
         steps_per_epoch: int,
-        device: torch.device,
         world: World,
         batch_sizes: Collection[int] = (),
     ) -> None:
-        self.config, self.device, self.world = config, device, world
+        self.training, self.world = training, world
+        self.device = device = training.device
         self.steps_per_epoch = steps_per_epoch
-        self.total_steps = steps_per_epoch * config.train.epochs
+        self.total_steps = steps_per_epoch * training.train.epochs
         self.steps_taken = 0
-        self.dtype = pick_dtype(config.train.precision, device)
+        self.dtype = training.dtype
         capturable = graphs.graphs_for(device) is not None
         self.model = model.to(device)
-        if device.type in ("cpu", "cuda"):
-            model.to(memory_format=torch.channels_last)
-        if device.type == "cpu" and self.dtype == torch.float32 and config.depth.mode == "batch":
+        to_channels_last(model)
+        is_plain_cpu = device.type == "cpu" and self.dtype == torch.float32
+        if is_plain_cpu and isinstance(model, Network) and training.depth.mode == "batch":
             fuse_blocks(model)
-        self.depth = _attach_depth(model, config)
-        self.criterion = _criterion(config.loss)
-        self.optimizers = Optimizers(model, config.optimizer, self.dtype, capturable)
+        self.depth = _attach_depth(model, training)
+        self.criterion = _criterion(training.loss, training.beta)
+        self.optimizers = Optimizers(model, training.optimizer, self.dtype, capturable)
 
         # A graph keeps a Python number for good, so all that follows a schedule is a tensor.
         self._decay_state: dict[str, Tensor] = {}
@@ -67,8 +70,8 @@ class Learner:
         whole, parameters = [Piece(world.wrap(model))], list(model.parameters())
         # DDP averages the gradients, and they should be summed.
         eager = Step(whole, parameters, self.dtype, self._loss, self.optimizers.update, world.size)
-        images = self.total_steps * config.train.batch_size
-        form = first_form(config.train.step, model, images, device)
+        images = self.total_steps * training.train.batch_size
+        form = first_form(training.train.step, model, images, device)
         self.fastest = FastestStep(eager, form, self._cut, batch_sizes)
 
     def step(self, images: Tensor, labels: Tensor, mixed: Mixed | None) -> tuple[Tensor, Tensor]:
@@ -88,11 +91,11 @@ class Learner:
     @property
     def learning_rate(self) -> float:
         """At the latest step."""
-        optimizer = self.config.optimizer
+        optimizer = self.training.optimizer
         factor = rate_factor(optimizer, self.steps_taken - 1, self.total_steps)
         return optimizer.learning_rate * factor
 
-    def describe_step(self) -> dict[str, str | None]:
+    def describe_step(self) -> StepForm:
         precision = str(self.dtype).removeprefix("torch.")
         return {
             "form": self.fastest.form,
@@ -108,17 +111,21 @@ class Learner:
     def state_dict(self) -> dict[str, Any]:
         return {
             "steps_taken": self.steps_taken,
-            "parts": [part.state_dict() for part in self._parts],
+            "model": self.model.state_dict(),
+            "criterion": self.criterion.state_dict(),
+            "moments": self.optimizers.state_dict(),
+            "depth": self.depth.state_dict() if self.depth else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.release_graphs()  # loading replaces tensors that they read
         self.steps_taken = state["steps_taken"]
-        for part, saved in zip(self._parts, state["parts"], strict=True):
-            if isinstance(part, torch.optim.Optimizer):
-                self.optimizers.load_moments(part, saved)
-            else:
-                part.load_state_dict(saved)
+        self.model.load_state_dict(state["model"])
+        self.optimizers.load_state_dict(state["moments"])
+        if isinstance(self.criterion, OutputDecay):
+            self.criterion.load_state_dict(state["criterion"])
+        if self.depth:
+            self.depth.load_state_dict(state["depth"])
 
     def release_graphs(self) -> None:
         self.fastest.programs.clear()
@@ -135,20 +142,15 @@ class Learner:
             self._decay_state[name].fill_(value)
         self._seed_dropout()
 
-    @property
-    def _parts(self) -> list[Any]:
-        depth = [self.depth] if self.depth else []
-        return [self.model, self.criterion, *self.optimizers.all, *depth]
-
     def _advance_schedules(self) -> None:
-        step, config = self.steps_taken, self.config
-        self.optimizers.set_rates(rate_factor(config.optimizer, step, self.total_steps))
+        step, training = self.steps_taken, self.training
+        self.optimizers.set_rates(rate_factor(training.optimizer, step, self.total_steps))
         progress = step / max(1, self.total_steps - 1)
         if isinstance(self.criterion, OutputDecay):
             self.criterion.step(progress)
         if self.depth:
-            if config.depth.progress == "epoch" and config.train.epochs > 1:
-                progress = step // self.steps_per_epoch / (config.train.epochs - 1)
+            if training.depth.progress == "epoch" and training.train.epochs > 1:
+                progress = step // self.steps_per_epoch / (training.train.epochs - 1)
             self.depth.step(progress)
         if self._scales is not None and self.fastest.programs:
             scales = [1 / (1 - gate.rate) if gate.scales_training else 1.0 for gate in self._gates]
@@ -157,7 +159,7 @@ class Learner:
 
     def _seed_dropout(self) -> None:
         """Dropout draws from torch's own generators."""
-        seed = derive_seed(self.config.train.seed, "dropout", self.steps_taken, self.world.rank)
+        seed = derive_seed(self.training.train.seed, "dropout", self.steps_taken, self.world.rank)
         torch.default_generator.manual_seed(seed)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
@@ -177,7 +179,7 @@ class Learner:
             own, partner = ((labels[:, None] == classes).float() for labels in targets[:2])
             target = partner.lerp(own, targets[2][:, None])
         loss = self.criterion(logits, target)
-        if weight := self.config.loss.confidence_penalty:
+        if weight := self.training.loss.confidence_penalty:
             loss = loss + confidence_penalty(logits, weight)
         return logits, loss
 
@@ -194,46 +196,42 @@ class Learner:
         return [Piece(self.model)]
 
 
-def _criterion(config: LossConfig) -> nn.Module:
-    criterion = nn.CrossEntropyLoss(label_smoothing=config.label_smoothing)
-    beta = config.output_decay
-    if beta == "off":
+def _criterion(loss: LossConfig, beta: float) -> nn.Module:
+    criterion = nn.CrossEntropyLoss(label_smoothing=loss.label_smoothing)
+    if not beta:
         return criterion
-    assert beta != "tune"  # settled before a learner is built
-    return OutputDecay(
-        criterion, beta, config.level, penalty=config.penalty, schedule=config.schedule
-    )
+    return OutputDecay(criterion, beta, loss.level, penalty=loss.penalty, schedule=loss.schedule)
 
 
-def check_depth(model: nn.Module, config: Config) -> None:
+def check_depth(model: nn.Module, name: str, training: Training) -> None:
     """Refuse, before any training, a schedule that cannot act or leave plain weights."""
-    if config.depth.schedule == "off":
+    if training.depth.schedule == "off":
         return
-    depth = _attach_depth(copy.deepcopy(model), config)
+    depth = _attach_depth(copy.deepcopy(model), training)
     assert depth is not None
-    for progress in (0, 1) if config.train.select == "best" else (1,):
+    for progress in (0, 1) if training.train.select == "best" else (1,):
         depth.step(progress)
         try:
             depth.plain_state_dict()
         except ValueError as error:
             raise InapplicableError(
-                f"The blocks of {config.model.name} cannot hold the scale that this schedule "
+                f"The blocks of {name} cannot hold the scale that this schedule "
                 "leaves. Try --depth fixed, with --set depth.scaling=train."
             ) from error
 
 
-def _attach_depth(model: nn.Module, config: Config) -> StochasticDepth | None:
-    depth = config.depth
+def _attach_depth(model: nn.Module, training: Training) -> StochasticDepth | None:
+    depth = training.depth
     if depth.schedule == "off":
         return None
-    seed = derive_seed(config.train.seed, "depth")
+    seed = derive_seed(training.train.seed, "depth")
     try:
         return StochasticDepth(
             model, depth.schedule, seed=seed, scaling=depth.scaling, mode=depth.mode
         )
     except NoBlocksError as error:
         raise InapplicableError(
-            f"{config.model.name} has no residual blocks that --depth knows how to skip."
+            "The network has no residual blocks that --depth knows how to skip."
         ) from error
     except ValueError as error:
         raise UsageError(str(error)) from error

@@ -1,22 +1,21 @@
 """The epochs of a run: batches, evaluation, metrics and checkpoints."""
 
+import copy
 import math
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from lowkey.accelerate.lanes import Lane
 from lowkey.audit.metrics import score
 from lowkey.augment.pipeline import Augment
-from lowkey.config.schema import Config
-from lowkey.config.settings import flatten
+from lowkey.config.settings import Settings
 from lowkey.console import note, progress_bar
 from lowkey.data.images import ImageSet
 from lowkey.data.splits import Splits
@@ -24,24 +23,28 @@ from lowkey.diagnostics.outputs import output_statistics
 from lowkey.errors import Interrupted, UsageError
 from lowkey.runs.classifier import Classifier
 from lowkey.runs.folder import write_metrics
+from lowkey.runs.records import Epoch
 from lowkey.seeding import stream
-from lowkey.training.checkpoints import load_checkpoint, save_checkpoint, stop_requests
+from lowkey.training.checkpoints import (
+    Checkpoint,
+    check_settings,
+    load_checkpoint,
+    save_checkpoint,
+    stop_requests,
+)
+from lowkey.training.context import Context
 from lowkey.training.learner import Learner
+from lowkey.training.plan import Training
 from lowkey.training.tally import Tally
-from lowkey.training.world import World
+from lowkey.training.tensorboard import log_epoch
 
 CHECKPOINT_SHARE = 0.01  # of the time, at most, for checkpoints at the ends of epochs
-# Settings that may differ when a run goes on: they say where things are, not what is trained.
-_MOVABLE = (
-    *("data.source", "data.path_column", "data.label_column", "model.weights"),
-    *("train.device", "train.precision", "train.step", "train.checkpoint_seconds"),
-)
 
 
 @dataclass
 class History:
     settings: dict[str, Any] = field(default_factory=dict)  # that the run began with
-    metrics: list[dict[str, Any]] = field(default_factory=list)  # one for each finished epoch
+    metrics: list[Epoch] = field(default_factory=list)  # one for each finished epoch
     selected_epoch: int = 0
     selected_weights: dict[str, Tensor] = field(default_factory=dict)
     # The current epoch so far.
@@ -57,35 +60,38 @@ class Loop:
         self,
         classifier: Classifier,
         splits: Splits,
-        config: Config,
-        folder: Path,
-        world: World,
-        lane: Lane,
+        training: Training,
+        settings: Settings,
+        context: Context,
     ) -> None:
-        self.classifier, self.splits, self.config = classifier, splits, config
-        self.folder, self.world, self.lane, self.device = folder, world, lane, classifier.device
-        steps = steps_per_epoch(len(splits.train), config.train.batch_size, world.size)
+        """`settings` are only recorded, so that a resumed run can be held to them."""
+        self.classifier, self.training, self.on_epoch = classifier, training, context.on_epoch
+        self.folder, self.device = classifier.path, classifier.device
+        self.world, self.lane = context.world, context.lane
+        steps = steps_per_epoch(len(splits.train), training.train.batch_size, self.world.size)
         sizes = {len(splits.train) // steps, math.ceil(len(splits.train) / steps)}
-        self.learner = Learner(classifier.model, config, steps, self.device, world, sizes)
+        self.learner = Learner(classifier.model, training, steps, self.world, sizes)
         self.augment = Augment(
-            classifier.mean, classifier.std, config.train.seed, **asdict(config.augment)
+            classifier.mean, classifier.std, training.train.seed, **asdict(training.augment)
         )
         self.images = splits.train.to(self.device)
-        scored = {"val": splits.val, "test": splits.test if config.train.track_test else None}
+        scored = {"val": splits.val, "test": splits.test if training.train.track_test else None}
         self.scored = {name: images.to(self.device) for name, images in scored.items() if images}
         self.tally = Tally(splits.train.labels, self.device)
-        self.history = History(flatten(config))
+        self.history = History(settings)
         self.has_stepped = False
         self.saved_at, self.saving_took = time.monotonic(), 0.0
 
     def run(self) -> History:
         self._restore()
-        epochs = self.config.train.epochs
+        epochs = self.training.train.epochs
         with stop_requests(self.lane.stop_signals), ExitStack() as stack:
             stack.callback(self.learner.release_graphs)
             while (epoch := len(self.history.metrics)) < epochs:
                 self._train_epoch(epoch)
                 self._end_epoch(epoch)
+                if self.world.leads:
+                    self._announce(self.history.metrics[-1])
                 is_cheap = self.saving_took < CHECKPOINT_SHARE * (time.monotonic() - self.saved_at)
                 if is_cheap or epoch + 1 == epochs:
                     self._save()
@@ -112,7 +118,7 @@ class Loop:
 
     def _train_epoch(self, epoch: int) -> None:
         started = time.perf_counter()
-        steps, train = self.learner.steps_per_epoch, self.config.train
+        steps, train = self.learner.steps_per_epoch, self.training.train
         order = torch.randperm(len(self.images), generator=stream(train.seed, "order", epoch))
         done = self.learner.steps_taken - epoch * steps
         shares = [rows[self.world.share(len(rows))] for rows in order.tensor_split(steps)[done:]]
@@ -139,19 +145,19 @@ class Loop:
         self.history.seconds += time.perf_counter() - started
 
     def _end_epoch(self, epoch: int) -> None:
-        learner, history, config = self.learner, self.history, self.config.train
+        learner, history, train = self.learner, self.history, self.training.train
         self.world.share_buffers(learner.model)
         self._check_finite()
         row: dict[str, Any] = {
             "epoch": epoch + 1,
-            "progress": learner.depth.progress if learner.depth else (epoch + 1) / config.epochs,
+            "progress": learner.depth.progress if learner.depth else (epoch + 1) / train.epochs,
             "learning_rate": learner.learning_rate,
             "seconds": history.seconds,
             "images": len(self.images),
             "step": learner.describe_step(),
         }
         row |= {name: self._evaluate(images) for name, images in self.scored.items()}
-        if not self.scored and epoch + 1 == config.epochs:  # finite weights can still overflow
+        if not self.scored and epoch + 1 == train.epochs:  # finite weights can still overflow
             self._evaluate(self.images.subset(torch.arange(2)))
         row["train"] = self.tally.end_epoch()  # only now, since a stop may cut evaluation short
         if learner.depth:
@@ -160,25 +166,34 @@ class Loop:
                 "expected": history.expected_depth / learner.steps_per_epoch,
                 "realized": history.realized_depth / learner.steps_per_epoch,
             }
-        history.metrics.append(row)
+        history.metrics.append(cast(Epoch, row))
         history.seconds = history.expected_depth = history.realized_depth = 0.0
-        if config.select == "best":
+        if train.select == "best":
             is_selected = row["val"]["accuracy"] >= max(
                 m["val"]["accuracy"] for m in history.metrics
             )
         else:
-            is_selected = epoch + 1 == config.epochs
+            is_selected = epoch + 1 == train.epochs
         if is_selected:
             history.selected_epoch, history.selected_weights = epoch + 1, learner.plain_weights()
-        if self.world.leads:
-            write_metrics(self.folder, history.metrics)
-            note(self.lane.label + _progress_line(row, config.epochs))
+
+    def _announce(self, row: Epoch) -> None:
+        write_metrics(self.folder, self.history.metrics)
+        note(self.lane.label + _progress_line(row, self.training.train.epochs))
+        if self.training.train.tensorboard:
+            log_epoch(self.folder, row)
+        if self.on_epoch:
+            try:
+                self.on_epoch(copy.deepcopy(row))
+            except Exception:
+                self._save()  # a tracker's failure should cost no training
+                raise
 
     def _evaluate(self, images: ImageSet) -> dict[str, float]:
         self.learner.model.eval()
         parts = []
         # Between these parts, the run looks whether it should stop.
-        part = max(4 * self.config.train.batch_size, self.classifier.batch_size)
+        part = max(4 * self.training.train.batch_size, self.classifier.batch_size)
         for rows in torch.arange(len(images)).split(part):
             if self._must_stop():
                 self._save()
@@ -201,9 +216,9 @@ class Loop:
             raise self._diverged()
 
     def _diverged(self) -> UsageError:
-        rate = self.config.optimizer.learning_rate
+        rate = self.training.optimizer.learning_rate
         causes = [f"too high a learning rate (try --set optimizer.learning_rate={rate / 10:g})"]
-        if isinstance(beta := self.config.loss.output_decay, float) and beta > 1:
+        if (beta := self.training.beta) > 1:
             causes.insert(0, f"--output-decay {beta:g}, which is very strong")
         return UsageError(
             f"Training diverged by step {self.learner.steps_taken}: the loss or the weights are "
@@ -214,30 +229,18 @@ class Loop:
         started = time.monotonic()
         if self.world.leads:
             self._check_finite()  # so that the last good state stays
-            state = {
-                "learner": self.learner.state_dict(),
-                "tally": self.tally.state_dict(),
-                "history": vars(self.history),
-            }
-            save_checkpoint(self.folder, state)
+            states = self.learner.state_dict(), self.tally.state_dict(), vars(self.history)
+            save_checkpoint(self.folder, Checkpoint(*states))
         self.saved_at = time.monotonic()
         self.saving_took = self.saved_at - started
 
     def _restore(self) -> None:
         state = self.world.by_leader(lambda: load_checkpoint(self.folder))
         if state is not None:
-            now, self.history = self.history.settings, History(**state["history"])
-            for key, before in self.history.settings.items():
-                # A head settles the strength again, and another device may tip its choice.
-                is_heads = key == "loss.output_decay" and now["model.mode"] == "finetune"
-                if key not in _MOVABLE and not is_heads and now[key] != before:
-                    raise UsageError(
-                        f"The run in {self.folder} began with {key}={before}, and cannot go on "
-                        f"with {now[key]}. Restore its config.toml, or give that to a new run "
-                        "as --recipe."
-                    )
-            self.learner.load_state_dict(state["learner"])
-            self.tally.load_state_dict(state["tally"])
+            check_settings(self.folder, state.history["settings"], self.history.settings)
+            self.history = History(**state.history)
+            self.learner.load_state_dict(state.learner)
+            self.tally.load_state_dict(state.tally)
             taken, total = self.learner.steps_taken, self.learner.total_steps
             note(f"{self.lane.label}Resuming at step {taken} of {total}.")
 
@@ -253,7 +256,7 @@ def steps_per_epoch(images: int, batch_size: int, processes: int = 1) -> int:
     return min(math.ceil(images / batch_size), most)
 
 
-def _progress_line(row: dict[str, Any], epochs: int) -> str:
+def _progress_line(row: Mapping[str, Any], epochs: int) -> str:
     parts = [
         f"Epoch {row['epoch']:>{len(str(epochs))}}/{epochs}",
         f"loss {row['train']['loss']:.3f}",

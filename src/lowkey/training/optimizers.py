@@ -50,14 +50,17 @@ class Optimizers:
         states = [state for optimizer in self.all for state in optimizer.state.values()]
         return [moment for state in states for moment in state.values()]
 
-    @staticmethod
-    def load_moments(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        """The saved options and layouts may be another device's, so this one's are kept."""
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
-        for weight, moments in optimizer.state.items():
-            for name, moment in moments.items():
-                if moment.ndim == 4:
-                    moments[name] = torch.empty_like(weight).copy_(moment)
+    def state_dict(self) -> list[dict[int, Any]]:
+        """The moments alone, since options and layouts depend on the device."""
+        return [optimizer.state_dict()["state"] for optimizer in self.all]
+
+    def load_state_dict(self, saved: list[dict[int, Any]]) -> None:
+        for optimizer, state in zip(self.all, saved, strict=True):
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+            for weight, moments in optimizer.state.items():
+                for name, moment in moments.items():
+                    if moment.ndim == 4:  # a fused optimizer needs the weight's own layout
+                        moments[name] = torch.empty_like(weight).copy_(moment)
 
     def _groups(self) -> list[dict[str, Any]]:
         """Looked up each time, since loading an optimizer's state replaces its groups."""

@@ -1,90 +1,116 @@
 """Scoring a fitted classifier, and writing the files of a finished run."""
 
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
-from torch import Tensor
+import numpy as np
 
-from lowkey.config.schema import Config
+from lowkey.audit.evidence import Evidence, Scored
+from lowkey.audit.suspects import Suspects
+from lowkey.audit.verdict import Verdict
+from lowkey.console import Notice
 from lowkey.data.images import ImageSet
-from lowkey.data.loading import Dataset
-from lowkey.data.splits import Splits
 from lowkey.files import replacing, write_csv, write_json
+from lowkey.runs import records
+from lowkey.runs.classifier import Classifier
 from lowkey.runs.exhibits import save_exhibits
-from lowkey.runs.folder import FORMAT, SUMMARY, SUSPECTS, Predictions, write_metrics
+from lowkey.runs.folder import (
+    FORMAT,
+    SUMMARY,
+    SUSPECTS,
+    Predictions,
+    write_metrics,
+    write_trained_digests,
+)
+from lowkey.training.checkpoints import PREVIOUS
 from lowkey.training.fitting import Fit
+from lowkey.training.plan import Plan
 
 
-def write_results(fit: Fit, config: Config, name: str, dataset: Dataset, splits: Splits) -> None:
-    """`name` is the data's. The summary comes last, since it marks the run as finished."""
-    classifier = replace(fit.classifier, temperature=fit.calibration.temperature, curve=fit.curve)
-    folder = classifier.path
+def write_results(
+    plan: Plan, fit: Fit, evidence: Evidence, verdict: Verdict, warnings: list[Notice]
+) -> None:
+    """The summary comes last, since it marks the run as finished."""
+    folder, dataset, train = plan.folder, plan.dataset, evidence.train
+    temperature = verdict.calibration.temperature
+    classifier = replace(fit.classifier, temperature=temperature, curve=verdict.curve)
     classifier.save()
 
-    held_out: dict[str, tuple[ImageSet, Tensor]] = {}
-    if fit.val_logits is not None:
-        held_out["val"] = splits.val or splits.train, fit.val_logits
-    elif splits.val:
-        held_out["val"] = splits.val, fit.logits_of(splits.val)
-    if splits.test:
-        held_out["test"] = splits.test, fit.logits_of(splits.test)
-    scores: dict[str, Any] = {"val": None, "test": None}
-    for split, (images, logits) in held_out.items():
-        Predictions(logits, images.labels, images.names).save(folder, split)
-        scores[split] = classifier.score(logits, images.labels)
+    def scores(split: str, scored: Scored | None) -> records.CalibratedScores | None:
+        if scored is None:
+            return None
+        Predictions(scored.logits, scored.images.labels, scored.images.names).save(folder, split)
+        return cast(records.CalibratedScores, classifier.score(scored.logits, scored.images.labels))
 
-    shown, shown_logits = held_out.get("test") or held_out.get("val") or (None, None)
-    save_exhibits(classifier, shown, shown_logits, splits.train, fit.suspects)
-    _write_suspects(fit, splits.train)
+    save_exhibits(classifier, evidence.test or evidence.validation, train, verdict.suspects)
+    _write_suspects(classifier, verdict.suspects, train)
     write_metrics(folder, fit.metrics)
-    summary = {
-        "format": FORMAT,
-        "classes": dataset.classes,
-        "data": name,
-        "fingerprint": dataset.fingerprint,
-        "model": config.model.name,
-        "mode": config.model.mode,
-        "parameters": sum(parameter.numel() for parameter in classifier.model.parameters()),
-        **scores,
-        **classifier.calibration,
-        "noise_rate": fit.calibration.noise_rate,
-        "suspect_count": len(fit.suspects.indices),
-        "output_decay": fit.beta,
-        "weight_decay": fit.weight_decay,
-        "depth": _depth(fit.metrics, config.depth.schedule),
-        "step": fit.metrics[-1].get("step") if fit.metrics else None,
-        "epochs": len(fit.metrics),
-        "selected_epoch": fit.selected_epoch,
-        "best_test_epoch": _best_test_epoch(fit.metrics),
-        "train_images": fit.images,
-        "train_seconds": fit.seconds,
-        "skipped": dataset.skipped,
-    }
+    write_trained_digests(folder, _trained_digests(plan))
+    step = fit.metrics[-1].get("step") if fit.metrics else None
+    summary = records.Summary(
+        format=FORMAT,
+        classes=dataset.classes,
+        data=plan.data_name,
+        fingerprint=dataset.fingerprint,
+        model=plan.spec.name,
+        mode=plan.mode,
+        parameters=sum(parameter.numel() for parameter in classifier.model.parameters()),
+        val=scores("val", evidence.validation),
+        test=scores("test", evidence.test),
+        temperature=temperature,
+        curve=classifier.calibration["curve"],
+        noise_rate=verdict.calibration.noise_rate,
+        suspect_count=len(verdict.suspects.indices),
+        output_decay=fit.beta,
+        weight_decay=fit.weight_decay,
+        depth=_depth(fit.metrics, plan.training.depth.schedule),
+        precision=step["precision"] if step else str(plan.training.dtype).removeprefix("torch."),
+        step=step,
+        epochs=len(fit.metrics),
+        selected_epoch=fit.selected_epoch,
+        best_test_epoch=_best_test_epoch(fit.metrics),
+        train_images=fit.images,
+        train_seconds=fit.seconds,
+        skipped=dataset.skipped,
+        warnings=warnings,
+    )
     write_json(folder / SUMMARY, summary)
+    (folder / PREVIOUS).unlink(missing_ok=True)
 
 
-def _write_suspects(fit: Fit, train: ImageSet) -> None:
-    classes, suspects = fit.classifier.classes, fit.suspects
+def _trained_digests(plan: Plan) -> np.ndarray:
+    """Of the images behind the weights, in this run and in those that it went on from."""
+    parts = [plan.splits.train.digests]
+    if earlier := plan.earlier:
+        images = plan.dataset.splits["train"]
+        parts.append(images.digests[earlier.has_trained_on(images).numpy()])
+        if earlier.trained_backbone and (before := earlier.run.trained_digests) is not None:
+            parts.append(before)
+    return np.unique(np.concatenate(parts))
+
+
+def _write_suspects(classifier: Classifier, suspects: Suspects, train: ImageSet) -> None:
+    classes = classifier.classes
     columns = suspects.indices.tolist(), suspects.suggested.tolist(), suspects.scores.tolist()
     rows = [
         (train.names[row], classes[train.labels[row]], classes[suggested], round(strength, 4))
         for row, suggested, strength in zip(*columns, strict=True)
     ]
     with (
-        replacing(fit.classifier.path / SUSPECTS) as scratch,
+        replacing(classifier.path / SUSPECTS) as scratch,
         # Without the byte-order mark, Excel misreads names that are not ASCII.
         scratch.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
     ):
         write_csv(file, ["path", "label", "suggested", "score"], rows)
 
 
-def _depth(metrics: list[dict[str, Any]], schedule: str) -> dict[str, Any] | None:
+def _depth(metrics: list[records.Epoch], schedule: str) -> records.Depth | None:
     if schedule == "off":
         return None
     return {"schedule": schedule, "blocks": len(metrics[0]["depth"]["death_rates"])}
 
 
-def _best_test_epoch(metrics: list[dict[str, Any]]) -> dict[str, Any] | None:
+def _best_test_epoch(metrics: list[records.Epoch]) -> records.BestEpoch | None:
     if not metrics or "test" not in metrics[0]:
         return None
     best = max(metrics, key=lambda row: row["test"]["accuracy"])

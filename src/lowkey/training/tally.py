@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from lowkey.audit.suspects import TrainingDynamics
 from lowkey.diagnostics.outputs import OutputStatistics
@@ -18,7 +17,7 @@ class Tally:
     def __init__(self, labels: Tensor, device: torch.device) -> None:
         self.labels, self.device = labels.to(device), device
         self.dynamics = TrainingDynamics(len(labels), device)
-        self.pending: list[tuple[Tensor, Tensor, Tensor]] = []
+        self.pending: list[tuple[Tensor, ...]] = []  # each batch's indices, logits and loss
         self._start_epoch()
 
     def add(self, indices: Tensor, logits: Tensor, loss: Tensor) -> None:
@@ -37,14 +36,14 @@ class Tally:
         return {
             "pending": self.pending,
             "sums": self.sums,
-            "outputs": vars(self.outputs),
+            "outputs": self.outputs.state_dict(),
             "dynamics": self.dynamics.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = tree_map_only(Tensor, lambda tensor: tensor.to(self.device), state)
-        self.pending, self.sums = state["pending"], state["sums"]
-        vars(self.outputs).update(state["outputs"])
+        self.pending = [tuple(part.to(self.device) for part in batch) for batch in state["pending"]]
+        self.sums.copy_(state["sums"])
+        self.outputs.load_state_dict(state["outputs"])
         self.dynamics.load_state_dict(state["dynamics"])
 
     def _start_epoch(self) -> None:

@@ -1,6 +1,6 @@
 """Class folders, and telling them from splits and from folders that only enclose others."""
 
-from lowkey.console import note
+from lowkey.console import warn
 from lowkey.data.listing import (
     SPLIT_WORDS,
     UNSPLIT,
@@ -25,7 +25,10 @@ def read_class_folders(folder: Folder, names: list[str]) -> Listings:
     spare = [name for name in names if _is_no_class(name, names)]
     if len(names) - len(spare) > 1:
         for name in spare:
-            note(f"The folder {name!r} is not taken for a class. If it is one, rename it.")
+            warn(
+                "left-out",
+                f"The folder {name!r} is not taken for a class. If it is one, rename it.",
+            )
         names = [name for name in names if name not in spare]
     copies = _nested_copies(folder, names)
     images = [image for name in names for image in folder.folders[name].images(f"{name}/")]

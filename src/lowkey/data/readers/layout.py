@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from lowkey.console import note
+from lowkey.console import note, warn
 from lowkey.data.listing import UNSPLIT, Listings, note_ignored, some, split_named
 from lowkey.data.readers.agreement import check_other_tables, has_classes, real_paths, reconcile
 from lowkey.data.readers.archives import ARCHIVE, unpacked
@@ -132,7 +132,7 @@ class _Reader:
             raise causes[0]
         check_other_tables(folder, by_folders)
         for complaint in complaints:
-            note(str(complaint))
+            warn("unused-table", str(complaint))
         return by_folders
 
     def _read_packed(self, folder: Folder) -> Listings:
@@ -241,7 +241,7 @@ def _name_the_rest(folder: Folder, listings: Listings, used: set[Path]) -> None:
         rest = [name for name in rest if real(name) not in listed]
     if tables := list(filter(_may_hold_labels, rest)):
         tables.sort(key=lambda name: name.count("/"))
-        note(f"Took no labels from {some(tables)}.")
+        warn("unused-table", f"Took no labels from {some(tables)}.")
     # A folder of which nothing is used is named in place of its files.
     unused = set(rest)
     whole = {start for start, inner in folder.below() if unused.issuperset(inner.walk(start))}

@@ -1,0 +1,38 @@
+"""What a fitted model hands to the audit, whichever way it was fitted."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lowkey.audit.suspects import TrainingDynamics
+from lowkey.data.images import ImageSet
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Images with their labels and groups, as a model that did not train on them sees them."""
+
+    images: ImageSet
+    logits: Tensor  # before calibration
+    features: Tensor | None  # what the classifier reads, if the network ends in a linear one
+    judged: Tensor | None = None  # a mask, where some images' logits say nothing of their labels
+
+    def fair(self) -> tuple[Tensor, Tensor]:
+        """The logits and labels of the judged images."""
+        rows = slice(None) if self.judged is None else self.judged
+        return self.logits[rows], self.images.labels[rows]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    train: ImageSet
+    val: Scored | None
+    test: Scored | None  # only ever scored: it steers nothing
+    out_of_fold: Scored | None  # the training images, where a head was fitted
+    dynamics: TrainingDynamics | None  # where epochs were trained
+    mode: str
+
+    @property
+    def validation(self) -> Scored | None:
+        """What the summary calls `val`. Out-of-fold logits describe only a model that is a head."""
+        return self.val or (self.out_of_fold if self.mode == "head" else None)
