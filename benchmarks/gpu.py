@@ -1,4 +1,4 @@
-"""The papers' networks on one GPU: CIFAR-100, batch 128
+"""The papers' networks on one GPU: CIFAR-10, batch 128
 
 Each contender has a process of its own, and lowkey an empty cache of compiled kernels. Set-up is
 what the first epoch takes beyond the later ones. Batching and augmentation are in the clock,
@@ -19,6 +19,7 @@ import torch.nn.functional as F
 import lowkey
 from benchmarks.harness import in_process, print_table, seconds_of
 from benchmarks.peers import BATCH, Peer, read_arrays
+from lowkey.accelerate.inference import fold_norms
 from lowkey.config.schema import Config
 from lowkey.config.settings import apply_settings
 from lowkey.console import stderr
@@ -35,6 +36,7 @@ STEPS = 391  # of an epoch
 LENGTHS = 30, 300  # epochs of the default recipe, and of the paper's
 # A run of either length takes this form by itself, and the timed runs are shorter.
 LONG_RUN = {"data.validation": 0, "train.step": "compiled"}
+SPEEDRUN = {"model": "quicknet96", "epochs": 8, "batch_size": 1000, "output_decay": 1}
 
 
 def split_off_set_up(epochs, steps=STEPS):
@@ -56,7 +58,7 @@ def compiled_loop(name, data, depth):
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, 0, 5e-4, nesterov=True, fused=True)
     compiled = torch.compile(model, mode="reduce-overhead")
     images = torch.randn(BATCH, 32, 32, 3, device="cuda").permute(0, 3, 1, 2)
-    labels = torch.randint(100, (BATCH,), device="cuda")
+    labels = torch.randint(10, (BATCH,), device="cuda")
 
     def epoch():
         for _ in range(100):
@@ -105,10 +107,10 @@ def step_seconds(model, depth):
     device = torch.device("cuda")
     settings = {"depth": depth, "train.precision": "auto", "optimizer.learning_rate": 0.01}
     learner = Learner(
-        model, settle(apply_settings(Config(), LONG_RUN | settings), 100), STEPS, ALONE
+        model, settle(apply_settings(Config(), LONG_RUN | settings), 10), STEPS, ALONE
     )
     images = torch.randn(BATCH, 32, 32, 3, device=device).permute(0, 3, 1, 2)
-    labels = torch.randint(100, (BATCH,), device=device)
+    labels = torch.randint(10, (BATCH,), device=device)
     with repeatable_kernels(device):
         steps = seconds_of(
             lambda: [learner.step(images, labels, None) for _ in range(200)], device, 2
@@ -121,7 +123,7 @@ def skipping(name):
 
     That comes from a network that lacks as many blocks in each of its three stages.
     """
-    whole, fixed, short = (build_model(ModelSpec(name, 100)) for _ in range(3))
+    whole, fixed, short = (build_model(ModelSpec(name, 10)) for _ in range(3))
     blocks = [layer for layer in short.body if isinstance(layer, lowkey.Residual)]
     rates = torch.arange(1, len(blocks) + 1).view(3, -1) / len(blocks) / 2
     counts = rates.sum(1).round().long()
@@ -132,8 +134,35 @@ def skipping(name):
     return *times[:2], (times[0] - times[2]) * rates.sum().item() / len(gone)
 
 
+def speedrun(data, flags=SPEEDRUN, seeds=3):
+    """Set-up, then training with six views of each test image, as airbench counts its time."""
+    images, labels = (torch.from_numpy(array).cuda() for array in read_arrays(data, "test", 10_000))
+    results = []
+    for seed in range(seeds):
+        with cold_start() as out:
+            run = lowkey.train(data, out=out, seed=seed, set=LONG_RUN, **flags)
+            epochs = [row["seconds"] for row in Run(out).metrics]
+        model = fold_norms(run.model)
+
+        @torch.no_grad()
+        @torch.autocast("cuda", torch.bfloat16)
+        def accuracy(run=run, model=model):
+            right = []
+            for part, truth in zip(images.split(2000), labels.split(2000), strict=True):
+                x = run.normalize(part.permute(0, 3, 1, 2))
+                padded = F.pad(x, (1, 1, 1, 1), "reflect")
+                views = [(2, x), (1, padded[..., :-2, :-2]), (1, padded[..., 2:, 2:])]
+                logits = sum(n * (model(v) + model(v.flip(3))).float() for n, v in views)
+                right.append(logits.argmax(1) == truth)
+            return torch.cat(right).float().mean().item()
+
+        set_up = split_off_set_up(epochs)[0]
+        results.append((set_up, sum(epochs) - set_up + seconds_of(accuracy, "cuda", 1), accuracy()))
+    return results
+
+
 def race(title, results):
-    """`results` has the peer's and then lowkey's set-up and step, for each network."""
+    """`results` has the peer's and then lowkey's set-up and step, for each row."""
     rows = []
     for name, pair in results.items():
         totals = [[set_up + n * STEPS * step for set_up, step in pair] for n in LENGTHS]
@@ -146,20 +175,22 @@ def main(options):
     if not options.device.startswith("cuda"):
         print("This needs --device cuda.\n")
         return
-    data, alone, against_compiled, shared = options.data / "cifar100", {}, {}, {}
+    data, rows = options.data / "cifar10", []
     print(torch.cuda.get_device_name(), "with torch", torch.__version__, "\n")
     for name, depth in NETWORKS.items():
-        alone[name] = in_process(plain_loop, name, data), in_process(one_run, name, data, "off")
-        peer = in_process(compiled_loop, name, data, depth)
-        ours = alone[name][1] if depth == "off" else in_process(one_run, name, data, depth)
-        against_compiled[f"{name}, depth {depth}"] = peer, ours
-        shared[f"{name}, depth {depth}"] = peer, in_process(study, name, data, depth)
-    race("A step and set-up: the plain loop, and one run", alone)
-    race("The compiled loop, and one run", against_compiled)
-    race("The compiled loop, and a run of a study", shared)
-    rows = []
+        plain, whole = in_process(plain_loop, name, data), in_process(one_run, name, data, "off")
+        compiled = in_process(compiled_loop, name, data, depth)
+        alone = whole if depth == "off" else in_process(one_run, name, data, depth)
+        pairs = {
+            "The plain loop; one run, depth off": (plain, whole),
+            f"The compiled loop; one run, depth {depth}": (compiled, alone),
+            "The same; each run of a study": (compiled, in_process(study, name, data, depth)),
+        }
+        race(f"{name}: a step and set-up", pairs)
     for name in NETWORKS:
         whole, fixed, skipped = in_process(skipping, name)
         times = [f"{1000 * seconds:.2f} ms" for seconds in (whole, fixed, skipped)]
         rows.append([name, *times, f"{(whole - fixed) / skipped:.0%}"])
     print_table(["A step", "Whole", "With fixed", "Skipped blocks", "Of which saved"], rows)
+    rows = [[f"{a:.1f} s", f"{b:.2f} s", f"{c:.2%}"] for a, b, c in in_process(speedrun, data)]
+    print_table(["quicknet96, a row a seed: set-up", "Training and six views", "Accuracy"], rows)

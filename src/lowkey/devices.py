@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lowkey.errors import UsageError
+from lowkey.torch_private import cpu_has_bfloat16
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
@@ -38,7 +39,7 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
     elif device.type == "cuda":
         has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)  # Ampere and later
     else:
-        has_bfloat16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        has_bfloat16 = device.type == "cpu" and cpu_has_bfloat16()
     return torch.bfloat16 if has_bfloat16 else torch.float32
 
 

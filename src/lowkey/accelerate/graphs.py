@@ -8,8 +8,12 @@ from typing import TypeVar
 
 import torch
 
+from lowkey.torch_private import stop_allocating_to_pool
+
 T = TypeVar("T")
 Replay = Callable[[], None]
+
+_rejected: list[torch.cuda.CUDAGraph] = []  # kept, since torch's allocators still point to them
 
 
 class CaptureError(RuntimeError):
@@ -58,8 +62,21 @@ class CudaGraphs:
         try:
             result = work()
         finally:
-            graph.capture_end()
+            self._end(graph)
         return graph.replay, result
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # CUDA has rejected the capture, and torch still acts as if it went on.
+            _rejected.append(graph)
+            stop_allocating_to_pool(self.pool)
+            sound = torch.cuda.CUDAGraph()  # a capture that ends well frees the random generator
+            sound.capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device="cuda")
+            sound.capture_end()
+            raise
 
 
 def graphs_for(device: torch.device) -> Callable[[], CudaGraphs] | None:

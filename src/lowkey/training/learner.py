@@ -153,8 +153,8 @@ class Learner:
                 progress = step // self.steps_per_epoch / (training.train.epochs - 1)
             self.depth.step(progress)
         if self._scales is not None and self.fastest.programs:
-            scales = [1 / (1 - gate.rate) if gate.scales_training else 1.0 for gate in self._gates]
-            self._scales[:, 0] = send(torch.tensor(scales), self.device)
+            scales = torch.tensor([gate.scale for gate in self._gates])
+            self._scales[:, 0] = send(scales, self.device)
         self._seed_dropout()
 
     def _seed_dropout(self) -> None:

@@ -29,10 +29,11 @@ class Optimizers:
     ) -> None:
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.all = _build(parameters, config, dtype)
+        self._is_cuda = parameters[0].is_cuda
         self._peak_rates = [group["lr"] for group in self._groups()]
         if capturable:
             for group in self._groups():
-                group.update(lr=torch.zeros((), device=parameters[0].device), capturable=True)
+                group["lr"] = torch.zeros((), device=parameters[0].device)
 
     def set_rates(self, share_of_peak: float) -> None:
         for group, peak in zip(self._groups(), self._peak_rates, strict=True):
@@ -42,6 +43,9 @@ class Optimizers:
                 group["lr"] = peak * share_of_peak
 
     def update(self) -> None:
+        if self._is_cuda:  # AdamW refuses a capture without this flag, and warns of it outside one
+            for group in self._groups():
+                group["capturable"] = torch.cuda.is_current_stream_capturing()
         for optimizer in self.all:
             optimizer.step()
             optimizer.zero_grad()
