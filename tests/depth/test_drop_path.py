@@ -331,15 +331,17 @@ def test_trial_passes_leave_no_trace():
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("kind", [Plain, PostNorm, PreActivated])
-def test_checkpointing_and_autocast_from_the_first_pass(kind, mode, reentrant):
-    model, x = nn.Sequential(kind(), kind()), torch.randn(5, 6, 4, requires_grad=True)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_checkpointing_and_autocast_from_the_first_pass(kind, mode, reentrant, device):
+    model = nn.Sequential(kind(), kind()).to(device)
+    x = torch.randn(5, 6, 4, requires_grad=True, device=device)
     depth = StochasticDepth(model, "own", seed=0, mode=mode)
     for _ in range(4):
         depth.step(0)
         gradients = []
         for forward in (partial(checkpoint, model, use_reentrant=reentrant), model):
             model.zero_grad()
-            with torch.autocast("cpu"):
+            with torch.autocast(device):
                 out = forward(x)
             out.square().sum().backward()
             gradients.append([p.grad for p in model.parameters()])

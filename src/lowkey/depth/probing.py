@@ -158,10 +158,10 @@ class Probe:
         # These hooks hide the trial from any checkpoint around the block.
         hidden = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
         with torch.enable_grad(), hidden, swapped(masking(self.twin, self.places, note)):
-            call = self.call.map(Tensor.detach)
-            outputs = tensors_in(trials.run(self.twin, call.with_x(call.x.requires_grad_())))
+            x = self.call.x.detach().requires_grad_()
+            outputs = tensors_in(trials.run(self.twin, self.call.with_x(x)))
             calls.clear()
-            torch.autograd.backward([out.sum() for out in outputs if out.requires_grad])
+            torch.autograd.grad([y.sum() for y in outputs if y.requires_grad], x, allow_unused=True)
         return bool(calls)
 
     def _precedes_branches(self, path: str) -> bool:

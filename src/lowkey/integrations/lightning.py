@@ -40,14 +40,14 @@ class StochasticDepthCallback(Callback):
         self.options = options
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if not isinstance(trainer.strategy.checkpoint_io, _PlainCheckpoints):
+        is_attached = hasattr(self, "depth") and self.depth.attached
+        if not (is_attached and self.depth.model in pl_module.modules()):
+            self._attach(trainer, pl_module, stage)
+        is_wrapped = isinstance(trainer.strategy.checkpoint_io, _PlainCheckpoints)
+        if self.depth.scaling == "eval" and not is_wrapped:
             trainer.strategy.checkpoint_io = _PlainCheckpoints(trainer)
-        if (
-            hasattr(self, "depth")
-            and self.depth.attached
-            and self.depth.model in pl_module.modules()
-        ):
-            return
+
+    def _attach(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Lightning calls this hook later still, but wants it to be safe to call again.
         pl_module.configure_model()
         if self.submodule is None:
