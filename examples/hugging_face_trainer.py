@@ -4,7 +4,7 @@ import tempfile
 
 import torch
 import torch.nn.functional as F
-from transformers import Trainer, TrainingArguments, ViTConfig, ViTForImageClassification
+from transformers import Dinov2Config, Dinov2ForImageClassification, Trainer, TrainingArguments
 
 from lowkey.integrations.transformers import StochasticDepthCallback, output_decay_loss
 
@@ -13,15 +13,15 @@ labels = torch.randint(3, (192,))  # the class is the brightest channel
 images = torch.randn(192, 3, 32, 32) + F.one_hot(labels)[:, :, None, None]
 rows = [{"pixel_values": x, "labels": y} for x, y in zip(images, labels, strict=True)]
 
-config = ViTConfig(
-    image_size=32, hidden_size=48, intermediate_size=96, num_hidden_layers=4, num_labels=3
+config = Dinov2Config(
+    image_size=32, hidden_size=48, num_hidden_layers=4, num_labels=3, drop_path_rate=0.2
 )
 with tempfile.TemporaryDirectory() as folder:
     trainer = Trainer(
-        ViTForImageClassification(config),
+        Dinov2ForImageClassification(config),
         TrainingArguments(folder, num_train_epochs=3, learning_rate=1e-3, report_to="none"),
         train_dataset=rows[:128],
-        callbacks=[StochasticDepthCallback("half-to-full")],
+        callbacks=[StochasticDepthCallback("own", mode="sample")],
         compute_loss_func=output_decay_loss(),
     )
     trainer.train()

@@ -1,9 +1,9 @@
 """Both methods under Lightning, on made-up images: python examples/lightning_fit.py"""
 
 import lightning
+import timm
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch.utils.data import DataLoader, TensorDataset
 
 import lowkey
@@ -13,7 +13,7 @@ from lowkey.integrations.lightning import StochasticDepthCallback
 class Classifier(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.model = torchvision.models.resnet18(num_classes=3)
+        self.model = timm.create_model("resnet18", num_classes=3, drop_path_rate=0.2)
         self.criterion = lowkey.OutputDecay(torch.nn.CrossEntropyLoss())
 
     def training_step(self, batch):
@@ -21,7 +21,7 @@ class Classifier(lightning.LightningModule):
         return self.criterion(self.model(x), y)
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.005, momentum=0.9, weight_decay=5e-4)
+        return torch.optim.SGD(self.parameters(), lr=0.02, momentum=0.9, weight_decay=5e-4)
 
 
 lightning.seed_everything(0)
@@ -30,7 +30,7 @@ images = torch.randn(192, 3, 32, 32) + F.one_hot(labels)[:, :, None, None]
 loader = DataLoader(TensorDataset(images[:128], labels[:128]), batch_size=32, shuffle=True)
 
 classifier = Classifier()
-callback = StochasticDepthCallback("half-to-full")
+callback = StochasticDepthCallback("own", mode="sample")
 trainer = lightning.Trainer(
     max_epochs=6, devices=1, callbacks=[callback], logger=False, enable_checkpointing=False
 )

@@ -295,6 +295,14 @@ def test_a_block_that_cannot_be_skipped_is_named_and_left_as_it_was(kind, reason
     close(dict(model[1].named_parameters()), dict(plain.named_parameters()))
 
 
+def test_a_model_whose_blocks_all_prove_not_to_be_residual_is_reported():
+    depth = StochasticDepth(block := NoShortcut(0), "fixed")
+    depth.step(0)
+    block(torch.randn(3, 6, 4))
+    with pytest.warns(RuntimeWarning, match="No block"):
+        depth.step(0)
+
+
 def test_a_wrong_input_is_the_users_error_and_does_not_condemn_the_block():
     depth = StochasticDepth(block := Plain(), "own")
     depth.step(0)

@@ -31,12 +31,13 @@ def test_an_example_learns(script, tmp_path):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/own-loop.md"])
+@pytest.mark.filterwarnings("ignore:The model's own drop-path")
 def test_snippets_run_and_train(page, tmp_path, monkeypatch):
-    from torchvision.models import resnet18
+    from timm import create_model
 
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    model = resnet18(num_classes=10)
+    model = create_model("resnet18", num_classes=10, drop_path_rate=0.1)
     before = model.fc.weight.clone()
     names = {
         "model": model,

@@ -135,6 +135,8 @@ class StochasticDepth:
             )
         if not self._seed_agreed:  # only now, since the process group may start after attaching
             self.seed, self._seed_agreed = distributed.from_rank_zero(self.seed), True
+        if not self._gates:
+            warnings.warn("No block of this model can be skipped.", RuntimeWarning, stacklevel=2)
         if not self.steps:  # weights may have been frozen since attaching
             self._frozen = self._find_frozen()
         self._follow_forward_order()
