@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-cuda benchmark
+.PHONY: demo test test-all test-oldest test-cuda benchmark
 
 demo: .venv/.installed
 	$(BIN)/lowkey train --epochs 5
@@ -15,6 +15,15 @@ test: .venv/.installed-dev
 
 test-all: test
 	$(BIN)/pytest -m slow
+	$(MAKE) test-oldest
+
+# The core, on the oldest versions that pyproject.toml allows.
+CORE := tests/decay tests/training tests/audit tests/accelerate tests/data/test_decoding.py \
+	tests/depth/test_training.py tests/commands/test_commands.py tests/commands/test_stored_run.py
+
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/pytest -m "not slow" $(CORE)
+	.venv-oldest/bin/pytest tests/photos/test_export.py -k onnx
 
 test-cuda: .venv/.installed-dev
 	$(BIN)/pytest -m cuda
@@ -25,6 +34,13 @@ benchmark: .venv/.installed-benchmarks
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable .
+	touch $@
+
+.venv-oldest/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/python tests/oldest.py > .venv-oldest/constraints.txt
+	.venv-oldest/bin/pip install --constraint .venv-oldest/constraints.txt \
+		--editable ".[onnx,tensorboard]" hypothesis pytest scikit-learn
 	touch $@
 
 .venv/.installed-%: .venv/.installed
