@@ -1,3 +1,5 @@
+import os
+import tempfile
 from contextlib import nullcontext
 
 import numpy as np
@@ -11,6 +13,10 @@ from typer.testing import CliRunner
 
 from lowkey.accelerate import graphs
 from lowkey.cli import app
+
+# No test may download weights, or find those of this machine. Subprocesses inherit this too.
+_NO_WEIGHTS = tempfile.TemporaryDirectory()
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": _NO_WEIGHTS.name}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

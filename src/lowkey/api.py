@@ -124,9 +124,7 @@ def resume_run(
 
 def _open(data: object, config: Config) -> Source:
     return open_source(
-        (config.data.source or None) if data is None else data,
-        path_column=config.data.path_column,
-        label_column=config.data.label_column,
+        (config.data.source or None) if data is None else data, **config.data.columns
     )
 
 

@@ -46,7 +46,12 @@ def _runs(values: Tensor, starts: Tensor, length: int) -> Tensor:
 def mirror(batch: Tensor, chosen: Tensor) -> Tensor:
     """Flip left to right the images where `chosen`, a host tensor, is true."""
     batch = batch.contiguous(memory_format=torch.channels_last)
-    both = torch.cat([as_rows(batch), as_rows(batch.flip(3))])
+    return either(batch, batch.flip(3), chosen)
+
+
+def either(batch: Tensor, other: Tensor, chosen: Tensor) -> Tensor:
+    """The images of `other` where `chosen`, a host tensor, is true, and else those of `batch`."""
+    both = torch.cat([as_rows(batch), as_rows(other)])
     picks = torch.arange(len(batch)) + chosen * len(batch)
     return from_rows(both.index_select(0, send(picks, batch.device)), batch.shape[1])
 

@@ -12,6 +12,7 @@ from torch import Generator, Tensor
 from lowkey.augment.geometry import (
     as_rows,
     draw_boxes,
+    either,
     from_rows,
     holes,
     mirror,
@@ -62,6 +63,8 @@ class Augment:
     padding: int = 4
     min_area: float = 0.08
     flip: Literal["off", "random", "alternate"] = "random"
+    vertical_flip: bool = False
+    quarter_turns: bool = False
     policy: Literal["off", "autoaugment", "fast-autoaugment"] = "off"
     color_jitter: float = 0.0
     lighting: float = 0.0
@@ -72,6 +75,8 @@ class Augment:
         """Refuse settings that cannot be meant for images of this size."""
         if self.padding > MAX_PADDING:
             raise UsageError(f"augment.padding is at most {MAX_PADDING}, not {self.padding}.")
+        if self.quarter_turns and height != width:
+            raise UsageError(f"augment.quarter_turns needs square images, not {height}×{width}.")
         if self.cutout >= 2 * max(height, width) - 1:
             raise UsageError(
                 f"augment.cutout={self.cutout} would erase all of every {height}×{width} image."
@@ -103,6 +108,13 @@ class Augment:
             batch = mirror(batch, torch.rand(len(batch), generator=draws("flip")) < 0.5)
         elif self.flip == "alternate":
             batch = mirror(batch, self._flip_bits[images.rows[indices] % _FLIP_BITS] != epoch % 2)
+        if self.vertical_flip:
+            chosen = torch.rand(len(batch), generator=draws("vertical-flip")) < 0.5
+            batch = either(batch, batch.flip(2), chosen)
+        if self.quarter_turns:
+            quarter, half = torch.rand(2, len(batch), generator=draws("turns")) < 0.5
+            batch = either(batch, batch.rot90(1, (2, 3)), quarter)
+            batch = either(batch, batch.flip(2, 3), half)
 
         batch = normalize(batch, self.mean, self.std)
         if self.lighting:
@@ -121,7 +133,10 @@ def _resized_crop(
 ) -> Tensor:
     pictures, sizes = images.take_uncropped(indices)
     height, width, _ = images.store.view.shape
-    boxes = draw_boxes(sizes[:, 1] / sizes[:, 0], min_area, width / height, generator)
+    aspects = sizes[:, 1] / sizes[:, 0]
+    if images.store.view.crop_mode == "squash":  # crops are of the picture as prediction sees it
+        aspects = torch.full_like(aspects, width / height)
+    boxes = draw_boxes(aspects, min_area, width / height, generator)
     return resize_boxes(pictures, sizes, boxes, height, width)
 
 

@@ -10,10 +10,12 @@ import typer
 _DEVICE = "auto, cpu, cuda, cuda:N or mps."
 _PATH_COLUMN = "The column of a table that holds the images."
 _LABEL_COLUMN = "The column of a table that holds the labels."
+_GROUP_COLUMN = "Images with the same value in this column stay on one side of every split."
 
 Device = Annotated[str, typer.Option(metavar="NAME", help=_DEVICE)]
 PathColumn = Annotated[str, typer.Option(metavar="NAME", help=_PATH_COLUMN)]
 LabelColumn = Annotated[str, typer.Option(metavar="NAME", help=_LABEL_COLUMN)]
+GroupColumn = Annotated[str, typer.Option(metavar="NAME", help=_GROUP_COLUMN)]
 Recipe = Annotated[
     str | None,
     typer.Option(metavar="NAME|FILE.toml", help="By default, the one that suits the images."),
@@ -29,11 +31,11 @@ _FLAGS: list[tuple[str, Any, str | None, str]] = [
     ("init", str, "RUN", "Start from the weights and settings of a finished run."),
     ("epochs", int, "N", "Passes over the training images."),
     ("batch_size", int, "N", "Images a step, over all processes."),
-    ("image_size", int, "N", "The side that images are resized to."),
+    ("image_size", str, "N|HxW", "The side, or the height and width, that images are resized to."),
     ("output_decay", str, "auto|off|tune|BETA", "The strength of Output Decay."),
     ("depth", str, "off|SCHEDULE", "Stochastic depth: fixed, fixed-to-full, linear:0.5 and more."),
     ("finetune", bool, None, "Train all of a pretrained network, not only its head."),
-    ("no_flip", bool, None, "Never mirror images. Use it for digits and text."),
+    ("no_flip", bool, None, "Never mirror images, even where that looks safe."),
     ("label_noise", str, "KIND:RATE", "Corrupt training labels: symmetric:0.2 or pair:0.2."),
     ("per_class", int, "N", "Train on that many images of each class."),
     ("seed", int, "N", "Fixes the weights, the splits, the batches and the noise."),
@@ -41,6 +43,7 @@ _FLAGS: list[tuple[str, Any, str | None, str]] = [
     ("tensorboard", bool, None, "Log each epoch to RUN/tensorboard."),
     ("path_column", str, "NAME", _PATH_COLUMN),
     ("label_column", str, "NAME", _LABEL_COLUMN),
+    ("group_column", str, "NAME", _GROUP_COLUMN),
     ("set", list[str], "SECTION.KEY=VALUE", "Any setting of a recipe. May be repeated."),
 ]
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from lowkey import console
-from lowkey.cli.flags import AsJson, LabelColumn, PathColumn
+from lowkey.cli.flags import AsJson, GroupColumn, LabelColumn, PathColumn
 
 _LISTED = 20  # lines of a kind in the terminal; --json has them all
 
@@ -17,24 +17,25 @@ def inspect(
     as_json: AsJson = False,
     path_column: PathColumn = "",
     label_column: LabelColumn = "",
+    group_column: GroupColumn = "",
 ) -> None:
     """Show what training would see: classes, counts, splits, unreadable files, duplicates."""
-    from lowkey.config.recipes import choose_config, view_of
+    from lowkey.config.recipes import choose_config
     from lowkey.data.inspection import inspect_dataset
-    from lowkey.data.loading import load_images
     from lowkey.data.sources import open_source
+    from lowkey.training.inputs import Inputs
 
-    source = open_source(data, path_column=path_column, label_column=label_column)
+    source = open_source(
+        data, path_column=path_column, label_column=label_column, group_column=group_column
+    )
     # Training's own view, so that it finds the same duplicates, and the cache warm.
-    view = view_of(choose_config(source, None, {}), source)
-    dataset = load_images(source, view)
-    dataset.print_warnings()
+    dataset = Inputs(source).dataset(choose_config(source, None, {}))
     found = {
         "data": source.location,
         "labels": source.origin,
         "image_size": source.image_size,
         "channels": source.channels,
-        "view": asdict(view),
+        "view": asdict(dataset.view),
         **inspect_dataset(dataset),
     }
     if as_json:
@@ -81,6 +82,8 @@ def _say_findings(found: dict[str, Any]) -> None:
     if len(found["splits"]) > 1:
         _say_list("Duplicates that leak between splits", across)
     _say_list("Duplicates within a split", within)
+    related = [", ".join(names[:6]) + ", ..." * (len(names) > 6) for names in found["related"]]
+    _say_list("Groups of related training images, which no holdout separates", related)
     if found["problem"]:
         console.say(f"Cannot be trained on. {found['problem']}")
 

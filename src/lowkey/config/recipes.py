@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lowkey.augment.pipeline import Augment
-from lowkey.config.schema import Config
+from lowkey.config.schema import Config, DataConfig
 from lowkey.config.settings import (
     Settings,
     apply_settings,
@@ -35,11 +35,12 @@ KNOWN_CROPS = {"timm/vit_small_patch14_dinov2.lvd142m": 1.0}
 FEWEST_STEPS, MOST_EPOCHS = 300, 60  # of the small-image recipe, on a small set
 
 _OF_THE_NETWORK = (
-    *("model.name", "model.mode", "model.feature_units"),
-    *("data.image_size", "data.crop_mode", "data.interpolation"),
+    *("model.name", "model.mode", "model.feature_units", "model.features"),
+    *("data.image_size", "data.crop_mode", "data.interpolation", "data.levels"),
 )
 _NOT_INHERITED = (
     *("data.source", "data.path_column", "data.label_column", "data.per_class", "data.label_noise"),
+    *("data.group_column", "data.groups"),
     *("model.weights", "model.init", "train.device", "train.tensorboard"),
 )
 _NEED_EPOCHS = (
@@ -73,8 +74,8 @@ def choose_config(
     if not config.data.image_size and not inherited:
         config = apply_settings(config, {"data.image_size": _usual_size(config, source)})
     if config.model.mode != "scratch" and not inherited:
-        own = _own_resizing(config.model.name)
-        config = apply_settings(config, {key: given.get(key, own[key]) for key in own})
+        interpolation = given.get("data.interpolation", _own_interpolation(config.model.name))
+        config = apply_settings(config, {"data.interpolation": interpolation})
     if name == "small" and "train.epochs" not in given | inherited:
         config = apply_settings(config, {"train.epochs": _enough_epochs(config, source)})
     if config.model.weights:
@@ -104,16 +105,21 @@ def recipe_name(source: Source, recipe: str | os.PathLike[str] | None, settings:
         return "resnet" if mode == "scratch" else "photos"
     if model:
         return "small" if model.startswith("quicknet") else "resnet"
-    size = settings.get("data.image_size") or max(source.image_size)
+    size = max(DataConfig(image_size=settings.get("data.image_size", 0)).sides) or max(
+        source.image_size
+    )
     return "small" if size <= SMALL_IMAGES or mode == "scratch" else "photos"
 
 
 def view_of(config: Config, source: Source) -> View:
     if config.model.init:
         return Run(config.model.init).description["view"]
-    data, size = config.data, config.data.image_size
-    height, width = (size, size) if size else source.image_size
-    view = View(height, width, source.channels, 1.0, data.crop_mode, data.interpolation)
+    data = config.data
+    height, width = data.sides if data.image_size else source.image_size
+    channels = source.channels if config.model.mode == "scratch" else 3
+    if data.crop_mode == "whole":
+        return View(height, width, channels, 1.0, "squash", data.interpolation)
+    view = View(height, width, channels, 1.0, data.crop_mode, data.interpolation)
     if config.model.mode == "scratch":
         # ImageNet's convention: train on resized crops, evaluate on the central 224 of 256 px.
         return replace(view, crop=0.875) if config.augment.crop == "resized" else view
@@ -121,7 +127,7 @@ def view_of(config: Config, source: Source) -> View:
         mean = bytes(round(255 * value) for value in _pretrained_input(config).mean)
         view = replace(view, border=f"#{mean.hex()}")
     crop = KNOWN_CROPS.get(config.model.name) or _pretrained_input(config).crop
-    return replace(view, channels=3, crop=crop)
+    return replace(view, crop=crop)
 
 
 def describe(config: Config) -> str:
@@ -131,7 +137,7 @@ def describe(config: Config) -> str:
         return f"a linear head on frozen {config.model.name} features; output decay {beta}"
     start = "from scratch" if config.model.mode == "scratch" else "fine-tuned"
     start = f"from {config.model.init}" if config.model.init else start
-    flips = "off" if config.augment.flip == "off" else "on (--no-flip for digits and text)"
+    flips = {"off": "off", "auto": "if it looks safe"}.get(config.augment.flip, "on")
     return (
         f"{config.model.name} {start}, {counted(config.train.epochs, 'epoch')} of "
         f"{config.optimizer.name} in batches of {config.train.batch_size}; output decay {beta}; "
@@ -168,13 +174,12 @@ def _pretrained_input(config: Config) -> Any:
     return pretrained_input(config.model.name)
 
 
-def _own_resizing(name: str) -> Settings:
+def _own_interpolation(name: str) -> str:
     if name in KNOWN_CROPS or not name.startswith("timm/"):
-        return {}
-    from lowkey.models.pretrained import pretrained_resizing
+        return "bicubic"
+    from lowkey.models.pretrained import pretrained_interpolation
 
-    crop_mode, interpolation = pretrained_resizing(name)
-    return {"data.crop_mode": crop_mode, "data.interpolation": interpolation}
+    return pretrained_interpolation(name)
 
 
 def _usual_size(config: Config, source: Source) -> int:

@@ -1,7 +1,7 @@
 """Every setting of a run. Recipes, flags and `--set` all end here."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NewType
 
 
 @dataclass(frozen=True)
@@ -14,21 +14,37 @@ MOST = 10**9  # of anything counted
 Count = Annotated[int, Range(0, MOST)]
 Amount = Annotated[float, Range(0)]
 Mode = Literal["scratch", "head", "finetune"]
+Side = Annotated[int, Range(0, 2048)]
+Sides = NewType("Sides", str)  # "HxW"
 Share = Annotated[float, Range(0, 1)]
 
 
 @dataclass(frozen=True)
 class DataConfig:
     source: str = ""  # a name or an absolute path; empty for data handed over in memory
-    image_size: Annotated[int, Range(0, 2048)] = 0  # 0: small images as they are
-    # Pretrained weights bring their own. The defaults are what runs without these keys had.
-    crop_mode: Literal["center", "squash", "border"] = "center"
+    image_size: Side | Sides = 0  # 0: small images as they are
+    # The recipes change the next four. The defaults are what runs without these keys had.
+    crop_mode: Literal["whole", "center", "squash", "border"] = "center"  # all but one are timm's
+    levels: Literal["fitted", "by-type"] = "by-type"  # of images with more than 8 bits
+    groups: Literal["related", "identical"] = "identical"  # which images no split separates
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"
     validation: Amount = 0.1  # held out where the data has no `val`: a share, or from 1 a count
     per_class: Count = 0  # images trained on; 0 for all
     label_noise: str = "off"
     path_column: str = ""
     label_column: str = ""
+    group_column: str = ""
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """As `open_source` takes them."""
+        return {key: value for key, value in vars(self).items() if key.endswith("_column")}
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The height and the width."""
+        height, _, width = str(self.image_size).partition("x")
+        return int(height), int(width or height)
 
 
 @dataclass(frozen=True)
@@ -39,6 +55,8 @@ class ModelConfig:
     weights: str = ""  # a local safetensors file, in place of the download
     init: str = ""  # a finished run, whose weights this one starts from
     feature_units: Annotated[int, Range(0, 65_536)] = 0
+    # With "tune", a pretrained transformer's head also reads its patches, if that scores better.
+    features: Literal["final", "tune"] = "final"
 
 
 @dataclass(frozen=True)
@@ -73,7 +91,9 @@ class AugmentConfig:
     crop: Literal["off", "padded", "resized"] = "padded"
     padding: Count = 4
     min_area: Share = 0.08  # for "resized"
-    flip: Literal["off", "random", "alternate"] = "random"
+    flip: Literal["off", "random", "alternate", "auto"] = "random"  # "auto" alternates, if safe
+    vertical_flip: bool = False
+    quarter_turns: bool = False
     policy: Literal["off", "autoaugment", "fast-autoaugment"] = "off"
     color_jitter: Share = 0.0
     lighting: Amount = 0.0

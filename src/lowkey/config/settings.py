@@ -3,13 +3,14 @@
 import math
 import numbers
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from lowkey.config.schema import Config
+from lowkey.config.schema import Config, Side, Sides
 from lowkey.errors import UsageError, unknown
 from lowkey.runs.folder import CONFIG, Run
 
@@ -30,6 +31,7 @@ FLAGS = {
     "per_class": "data.per_class",
     "path_column": "data.path_column",
     "label_column": "data.label_column",
+    "group_column": "data.group_column",
     "seed": "train.seed",
     "device": "train.device",
 }
@@ -135,12 +137,19 @@ def _parse(key: str, kind: Any, value: Any) -> Any:
 def _convert(kind: Any, value: Any) -> Any:
     """`value`, or the text that spells it, as the annotated type."""
     origin, arguments = get_origin(kind), get_args(kind)
-    if origin is Union:
+    if Sides in arguments:
+        parts = re.split("[xX×]", value) if isinstance(value, str) else value
+        sides = [
+            _convert(Side, side) for side in (parts if isinstance(parts, list | tuple) else [parts])
+        ]
+        if len(sides) == 1 or (len(sides) == 2 and all(sides)):
+            return sides[0] if sides[0] == sides[-1] else f"{sides[0]}x{sides[1]}"
+    elif origin is Union:
         number, words = arguments
         return value if value in get_args(words) else _convert(number, value)
-    if origin is Literal:
+    elif origin is Literal:
         return arguments[arguments.index(value)]
-    if origin is Annotated:
+    elif origin is Annotated:
         number = _convert(arguments[0], value)
         if arguments[1].low <= number <= arguments[1].high:
             return number
@@ -170,4 +179,6 @@ def _describe(kind: Any) -> str:
         return f"{_describe(base)} from {limits.low} {upper}"
     if origin is tuple:
         return f"a list, each item {_describe(arguments[0])}"
+    if kind is Sides:
+        return "a height and a width, as in 112x336"
     return {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[kind]

@@ -14,9 +14,11 @@ import torch
 from PIL import Image
 
 from lowkey.data.pictures import (
+    Levels,
     Picture,
     Pixels,
     UnreadableImageError,
+    header,
     in_srgb,
     opaque,
     opened,
@@ -48,8 +50,8 @@ _loading = threading.Lock()  # a caller may pass one unread PIL image many times
 def to_pixels(picture: Picture | UnreadableImageError, view: View) -> Pixels:
     """The uint8 (H, W, C) pixels of a path, encoded bytes, a PIL image, an array or a tensor.
 
-    The picture is laid on white, averaged down by the largest power of two that leaves it enough
-    pixels, turned upright, and the view's box is resized with Pillow.
+    The picture is laid on the background, averaged down by the largest power of two that leaves
+    it enough pixels, turned upright, and the view's box is resized with Pillow.
     """
     return _decode(picture, view, whole=False)
 
@@ -106,7 +108,7 @@ def map_whole(
 def _decode(picture: Picture | UnreadableImageError, view: View, whole: bool) -> Pixels:
     if _is_unread_jpeg(picture):  # decode it as its file is, and leave the caller's image alone
         picture = picture.filename  # type: ignore[union-attr]
-    with opened(picture) as source:
+    with opened(picture, view.levels) as source:
         if whole:
             spare = min(*source.size, math.isqrt(math.prod(source.size) // view.whole_pixels))
         else:
@@ -115,7 +117,7 @@ def _decode(picture: Picture | UnreadableImageError, view: View, whole: bool) ->
         if factor > 1 and source is not picture and source.format in _JPEG:
             source.draft(None, (source.width // factor, source.height // factor))
             factor //= min(factor, 8)  # the decoder's share of the averaging
-        image = _upright(source, factor, is_callers=source is picture)
+        image = _upright(source, factor, source is picture, view.levels, view.background)
         size, box = (_whole_size(image, view), None) if whole else _size_and_box(image, view)
         if size != image.size or box not in (None, (0, 0, *size)):
             image = image.resize(size, Image.Resampling[view.interpolation.upper()], box)
@@ -128,11 +130,17 @@ def _decode(picture: Picture | UnreadableImageError, view: View, whole: bool) ->
         return np.array(image).reshape(image.height, image.width, view.channels)
 
 
-def _upright(source: Image.Image, factor: int, is_callers: bool) -> Image.Image:
+def _upright(
+    source: Image.Image,
+    factor: int,
+    is_callers: bool,
+    levels: Levels = None,
+    background: str = "white",
+) -> Image.Image:
     """The picture loaded, made opaque, averaged down by `factor` and turned."""
     with _loading if is_callers else nullcontext():
         source.load()
-    image = opaque(source)
+    image = opaque(source, levels, background)
     if factor > 1:
         image = image.reduce(factor)
     turn = upright_turn(source)
@@ -149,8 +157,8 @@ def _whole_size(image: Image.Image, view: View) -> tuple[int, int]:
 
 def _is_tiny(picture: Picture | UnreadableImageError, view: View | None) -> bool:
     """Such pictures take more Python than decoding, and threads would halve their speed."""
-    with suppress(UnreadableImageError), opened(picture) as image:
-        return max(*image.size, *(view.shape if view else ())) <= _TINY_SIDE
+    with suppress(UnreadableImageError):
+        return max(*header(picture)[:2], *(view.shape if view else ())) <= _TINY_SIDE
     return False
 
 

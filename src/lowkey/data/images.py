@@ -31,6 +31,8 @@ class Store:
     pixels: Tensor | CachedImages  # (N, H, W, C)
     uncropped: Tensor | CachedImages | None = None  # (N, the most pixels of any picture, C)
     sizes: Tensor | None = None  # each uncropped picture's height and width
+    copies: Tensor | None = None  # a number an image, where more than equal pixels share one
+    groups: Tensor | None = None  # likewise, for images that no holdout or fold may separate
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
 
@@ -75,9 +77,16 @@ class ImageSet:
         return self.store.digests.take(self.rows.numpy())
 
     @cached_property
-    def groups(self) -> Tensor:
-        """A number an image, shared by duplicates, also across splits."""
+    def copies(self) -> Tensor:
+        """A number an image, shared by copies of one picture, also across splits."""
+        if self.store.copies is not None:
+            return self.store.copies[self.rows]
         return torch.from_numpy((self.digests >> np.uint64(1)).astype(np.int64))
+
+    @cached_property
+    def groups(self) -> Tensor:
+        """A number an image, shared within a split by copies and by what else belongs together."""
+        return self.copies if self.store.groups is None else self.store.groups[self.rows]
 
     def take(self, indices: Tensor) -> Tensor:
         return self._gather(self.store.pixels, self.rows[indices]).permute(0, 3, 1, 2)

@@ -27,16 +27,30 @@ def inspect_dataset(dataset: Dataset) -> dict[str, Any]:
         "splits": splits,
         "skipped": [{"path": name, "reason": reason} for name, reason in dataset.skipped],
         "duplicates": _duplicates(dataset),
+        "related": _related(dataset),
         "leaks": dataset.leaks(),
         "problem": problem,
     }
 
 
+def _related(dataset: Dataset) -> list[list[str]]:
+    """Each group of training images that holds more than the copies of one."""
+    train = dataset.splits.get("train")
+    if train is None:
+        return []
+    members: dict[int, list[int]] = {}
+    for row, group in enumerate(train.groups.tolist()):
+        members.setdefault(group, []).append(row)
+    copies = train.copies.tolist()
+    wider = [rows for rows in members.values() if len({copies[row] for row in rows}) > 1]
+    return [[train.names[row] for row in rows] for rows in wider]
+
+
 def _duplicates(dataset: Dataset) -> list[dict[str, Any]]:
-    """Each set of identical images. Those that span splits come first, then those at odds."""
+    """Each set of copies. Those that span splits come first, then those at odds."""
     copies: dict[int, list[tuple[str, str, int]]] = {}
     for split, images in dataset.splits.items():
-        rows = zip(images.groups.tolist(), images.names, images.labels.tolist(), strict=True)
+        rows = zip(images.copies.tolist(), images.names, images.labels.tolist(), strict=True)
         for group, name, label in rows:
             copies.setdefault(group, []).append((split, name, label))
     duplicates = [

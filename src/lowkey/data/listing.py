@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lowkey.console import warn
-from lowkey.data.pictures import Picture, Pixels, UnreadableImageError
+from lowkey.data.pictures import Picture, UnreadableImageError
 from lowkey.errors import UsageError
 
 Rows: TypeAlias = NDArray[np.int64]
@@ -36,8 +36,9 @@ class Listing:
     labels: Rows  # positions in `classes`, or UNLABELLED
     read: Callable[[Rows], Iterator[Picture | UnreadableImageError]]  # takes ascending rows
     stamps: Callable[[], Stamps] | None = None  # a number a row that changes with its file
-    array: Pixels | None = None  # the pictures as (N, H, W, C), if they are held that way
+    array: NDArray[Any] | None = None  # the pictures as (N, H, W, C), if they are held that way
     origin: str = ""  # where the labels came from, in words
+    groups: Sequence[str] | None = None  # from a table's column; empty for an image on its own
 
     def select(self, rows: Rows) -> "Listing":
         stamps = self.stamps
@@ -48,6 +49,7 @@ class Listing:
             read=lambda wanted: self.read(rows[wanted]),
             stamps=(lambda: stamps()[rows]) if stamps else None,
             array=None if self.array is None else self.array[rows],
+            groups=self.groups and [self.groups[row] for row in rows.tolist()],
         )
 
     def under(self, folder: str) -> "Listing":

@@ -5,9 +5,11 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lowkey.console import Notice, note
@@ -15,6 +17,7 @@ from lowkey.data.cache import CachedImages, content_keys
 from lowkey.data.eviction import Lease, explaining_disk_errors, make_room
 from lowkey.data.images import ImageSet, Store
 from lowkey.data.listing import UNLABELLED, Listing, Rows, class_key, digest, some
+from lowkey.data.pictures import Pixels, UnreadableImageError, to_uint8
 from lowkey.data.sources import Source
 from lowkey.data.view import View
 from lowkey.errors import UsageError
@@ -22,6 +25,7 @@ from lowkey.errors import UsageError
 # Small images are held in memory, up to a little more than Tiny-ImageNet. The rest stream.
 _SMALL_IMAGE_BYTES = 64 * 64 * 3
 _MEMORY_BYTES = 1_500_000_000
+_CHUNK_BYTES = 2**24
 _LISTED = 10  # skipped images that a warning names
 
 
@@ -32,6 +36,10 @@ class Dataset:
     splits: dict[str, ImageSet]  # data without splits is all "train"
     is_split: bool
     skipped: list[tuple[str, str]]  # name and reason
+    notices: Sequence[Notice] = ()  # warnings beyond those that follow from the other fields
+    scores_leaks: bool = (
+        True  # as benchmarks do; otherwise scores leave out copies of training images
+    )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -60,7 +68,7 @@ class Dataset:
 
     @property
     def warnings(self) -> list[Notice]:
-        found = []
+        found = [*self.notices]
         if self.skipped:
             listed = "".join(f"\n  {name}: {why}" for name, why in self.skipped[:_LISTED])
             more = "\n  and more, which `lowkey inspect` lists." if self.skipped[_LISTED:] else ""
@@ -68,9 +76,16 @@ class Dataset:
             found.append(Notice(code="skipped", message=message))
         for split, count in self.leaks().items():
             if count:
+                is_left_out = len(self.fair_rows(split)) < len(self.splits[split])
+                effect = (
+                    "and its score leaves out the copies of training images"
+                    if is_left_out
+                    else "which flatters their score"
+                )
                 message = (
                     f"{count:,} of the {len(self.splits[split]):,} {split} images are also in "
-                    "another split, which flatters their score. `lowkey inspect` lists them."
+                    f"another split, {effect}. "
+                    "`lowkey inspect` lists them."
                 )
                 found.append(Notice(code="leak", message=message))
         return found
@@ -79,11 +94,22 @@ class Dataset:
         for warning in self.warnings:
             note(warning["message"])
 
+    def leaked(self, split: str) -> Tensor:
+        """A mask of the images of `val` or `test` that have a copy in the training split."""
+        if split == "train" or "train" not in self.splits:
+            return torch.zeros(len(self.splits[split]), dtype=torch.bool)
+        return torch.isin(self.splits[split].copies, self.splits["train"].copies)
+
+    def fair_rows(self, split: str) -> Tensor:
+        """The rows that a split's score is taken on: all, where otherwise none would be left."""
+        leaked = self.leaked(split)
+        return (~leaked | leaked.all() | self.scores_leaks).nonzero().flatten()
+
     def leaks(self) -> dict[str, int]:
         """For `val` and `test`, how many of their images an earlier split holds too."""
         sets = list(self.splits.values())
         return {
-            split: int(np.isin(images.groups, torch.cat([s.groups for s in sets[:index]])).sum())
+            split: int(np.isin(images.copies, torch.cat([s.copies for s in sets[:index]])).sum())
             for index, (split, images) in enumerate(self.splits.items())
             if index
         }
@@ -130,7 +156,7 @@ class _Job:
     def __init__(self, listing: Listing, view: View, uncropped: bool, lease: Lease) -> None:
         self.listing, self.view, array = listing, view, listing.array
         is_decoded = array is not None and array.shape[1:] == view.shape and view.crop == 1
-        is_held = array is not None and is_decoded and array.nbytes <= _MEMORY_BYTES
+        is_held = array is not None and is_decoded and array.size <= _MEMORY_BYTES
         keys = content_keys(listing, lease) if uncropped or not is_held else None
         self.views = None if is_held else CachedImages(listing, keys, view, lease)
         self.whole = CachedImages(listing, keys, view, lease, whole=True) if uncropped else None
@@ -158,7 +184,7 @@ class _Job:
         else:
             assert listing.array is not None
             array = listing.array[rows] if failures else listing.array
-            array = np.require(array, requirements=["C", "W"])
+            array = np.require(_as_uint8(array, self.view), requirements=["C", "W"])
             digests = np.array([digest(image) for image in array], np.uint64)
             pixels = torch.from_numpy(array)
         store = Store(self.view, [listing.names[row] for row in rows.tolist()], digests, pixels)
@@ -175,3 +201,13 @@ class _Job:
         pixels = np.empty(shape, np.uint8)
         cached.read(np.arange(len(pixels)), pixels)
         return torch.from_numpy(pixels)
+
+
+def _as_uint8(images: NDArray[Any], view: View) -> Pixels:
+    if images.dtype == np.uint8:
+        return images
+    chunks = np.array_split(images, min(len(images), 1 + images.nbytes // _CHUNK_BYTES))
+    try:
+        return np.concatenate([to_uint8(chunk, view.levels) for chunk in chunks])
+    except UnreadableImageError as error:
+        raise UsageError(f"Cannot use the array of images: {error}.") from None

@@ -13,19 +13,20 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageColor, UnidentifiedImageError
 
 from lowkey.errors import UsageError
 
 Picture: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | torch.Tensor
 Pixels: TypeAlias = NDArray[np.uint8]
+Levels: TypeAlias = tuple[float, float] | None
 
 MAX_PIXELS = 250_000_000  # phones reach 200 million
-BACKGROUND = "white"
 
 # Named, because Pillow would otherwise hand a disguised PostScript file to an interpreter.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")
 _OVERSHOOT = 0.2  # what a bicubic resize leaves beyond black and white
+_FAR = 10  # times the width of a range
 _GREY_MODES = ("1", "L", "LA", "I", "F")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -43,7 +44,7 @@ class UnreadableImageError(UsageError):
 
 
 @contextmanager
-def opened(picture: Picture | UnreadableImageError) -> Iterator[Image.Image]:
+def opened(picture: Picture | UnreadableImageError, levels: Levels = None) -> Iterator[Image.Image]:
     """Yield `picture` with only its header read. Any failure, also inside, is an unreadable one."""
     try:
         if isinstance(picture, UnreadableImageError):
@@ -51,7 +52,7 @@ def opened(picture: Picture | UnreadableImageError) -> Iterator[Image.Image]:
         if isinstance(picture, Image.Image):
             yield picture
         elif isinstance(picture, np.ndarray | torch.Tensor):
-            yield _from_array(picture)
+            yield _from_array(picture, levels)
         elif isinstance(picture, str | os.PathLike | bytes):
             with _open_encoded(picture) as image:
                 if image.width * image.height > MAX_PIXELS:
@@ -70,23 +71,40 @@ def opened(picture: Picture | UnreadableImageError) -> Iterator[Image.Image]:
         raise UnreadableImageError(reason) from error
 
 
-def is_grey(image: Image.Image) -> bool:
-    return image.mode.split(";")[0] in _GREY_MODES
+def header(picture: Picture | UnreadableImageError) -> tuple[int, int, bool]:
+    """The height, the width, and whether it is stored in grey."""
+    if isinstance(picture, np.ndarray | torch.Tensor):
+        height, width, channels = channels_last(picture[None]).shape[1:]
+        return height, width, channels == 1
+    with opened(picture) as image:
+        return image.height, image.width, image.mode.split(";")[0] in _GREY_MODES
 
 
-def opaque(image: Image.Image) -> Image.Image:
+def raw_values(picture: Picture | UnreadableImageError) -> NDArray[Any] | None:
+    """(H, W, C) values of more than 8 bits, or else 8-bit RGBA. None for a plain picture."""
+    if isinstance(picture, np.ndarray | torch.Tensor):
+        values: NDArray[Any] = channels_last(picture[None])[0]
+        is_plain = values.dtype == np.uint8 and values.shape[2] < 4
+        return None if is_plain or values.dtype.kind not in "uif" else values
+    with opened(picture) as image:
+        if _is_deep(image):
+            return np.asarray(image)[..., None]
+        return np.asarray(image.convert("RGBA")) if image.has_transparency_data else None
+
+
+def opaque(image: Image.Image, levels: Levels = None, background: str = "white") -> Image.Image:
     """`image` in 8-bit grey, RGB or CMYK, with any transparency laid on the background."""
-    if image.mode.startswith("I") or image.mode == "F":
+    if _is_deep(image):
         values = np.asarray(image)
-        if image.mode == "I" and image.format:  # 16-bit files that Pillow widens
+        if image.mode == "I" and image.format and not levels:  # 16-bit files that Pillow widens
             values = values.clip(0, 65535).astype(np.uint16)
-        grey = to_uint8(values)
+        grey = to_uint8(values, levels)
         if "transparency" in image.info:
-            grey[values == image.info["transparency"]] = 255
+            grey[values == image.info["transparency"]] = ImageColor.getcolor(background, "L")
         return Image.fromarray(grey)
     if image.has_transparency_data:
         layer = image.convert("RGBA")
-        canvas = Image.new("RGB", image.size, BACKGROUND)
+        canvas = Image.new("RGB", image.size, background)
         canvas.paste(layer, mask=layer)
         return canvas
     return image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
@@ -105,12 +123,14 @@ def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     return transform.apply(image) if transform else image
 
 
-def to_uint8(values: NDArray[Any]) -> Pixels:
-    """Floats run from 0 to 1, uint16 to 65,535 and other integers to 255."""
+def to_uint8(values: NDArray[Any], levels: Levels = None) -> Pixels:
+    """Without `levels`, floats run from 0 to 1, uint16 to 65,535 and other integers to 255."""
     if values.dtype == np.uint8:
         return values
     if values.dtype.kind not in "buif":
         raise UnreadableImageError(f"an array of {values.dtype} is not an image")
+    if levels and values.dtype.kind != "b":
+        values = _within(values, *levels)
     is_16_bit = values.dtype.kind == "u" and values.itemsize == 2
     white = 65535 if is_16_bit else 1 if values.dtype.kind in "bf" else 255
     low, high = float(values.min()), float(values.max())
@@ -143,8 +163,37 @@ def channels_last(images: NDArray[Any] | torch.Tensor) -> NDArray[Any]:
     )
 
 
-def _from_array(array: NDArray[Any] | torch.Tensor) -> Image.Image:
-    pixels = to_uint8(channels_last(array[None])[0])
+def check_array(images: NDArray[Any]) -> None:
+    """Refuse a batch, NHWC, that no range of values could make pictures of."""
+    if images.dtype.kind not in "buif":
+        raise UnreadableImageError(f"an array of {images.dtype} is not an image")
+    # No sensor gives colours below zero. Files would never be read as such arrays are.
+    if images.dtype.kind == "f" and images.shape[3] > 1 and images.min() < -_OVERSHOOT:
+        to_uint8(images)
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or image.mode == "F"
+
+
+def _within(values: NDArray[Any], low: float, high: float) -> NDArray[Any]:
+    """From 0 to 1. What is not a number is black."""
+    is_enough = values.dtype.kind == "f" and values.itemsize >= 4
+    with np.errstate(over="ignore"):
+        shares = ((values if is_enough else values.astype(np.float64)) - low) / (high - low)
+    shares = np.nan_to_num(shares, copy=False)
+    if (shares > _FAR).mean() > 0.5 or (shares < -_FAR).all():
+        raise UnreadableImageError(
+            f"its values run from {np.nanmin(values):.3g} to {np.nanmax(values):.3g}, far outside "
+            f"the training images' {low:.3g} to {high:.3g}"
+        )
+    return shares.clip(0, 1)
+
+
+def _from_array(array: NDArray[Any] | torch.Tensor, levels: Levels) -> Image.Image:
+    batch = channels_last(array[None])
+    check_array(batch)
+    pixels = to_uint8(batch[0], levels)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 

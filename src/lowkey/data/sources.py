@@ -26,7 +26,7 @@ from lowkey.data.listing import (
     some,
     sort_classes,
 )
-from lowkey.data.pictures import UnreadableImageError, is_grey, opened
+from lowkey.data.pictures import UnreadableImageError, header
 from lowkey.data.readers import memory, official
 from lowkey.data.readers.columns import Columns
 from lowkey.data.readers.layout import read_path
@@ -56,7 +56,7 @@ class Source:
         """Where the labels came from, in words."""
         origins = {split: listing.origin for split, listing in self.splits.items()}
         if len(set(origins.values())) == 1:
-            return f"from {self._leading.origin}"
+            return f"from {self.leading.origin}"
         return "; ".join(f"{split} from {origin}" for split, origin in origins.items())
 
     @property
@@ -68,7 +68,7 @@ class Source:
     @cached_property
     def channels(self) -> int:
         """1 if every training image is stored in grey, else 3."""
-        listing = self._leading
+        listing = self.leading
         if not all(grey for *_, grey in self._probes):
             return 3
         if listing.array is not None:
@@ -89,28 +89,30 @@ class Source:
         return 1
 
     @property
-    def _leading(self) -> Listing:
+    def leading(self) -> Listing:
         """The training split if there is one, so that the test split steers nothing."""
         return next(iter(self.splits.values()))
 
     @cached_property
     def _probes(self) -> list[tuple[int, int, bool]]:
-        rows = np.flatnonzero(self._leading.labels != UNLABELLED)
+        rows = np.flatnonzero(self.leading.labels != UNLABELLED)
         spread = rows[np.unique(np.arange(_PROBES) * len(rows) // _PROBES)]
-        if probes := list(_headers(self._leading, spread)) or list(_headers(self._leading, rows)):
+        if probes := list(_headers(self.leading, spread)) or list(_headers(self.leading, rows)):
             return probes
         try:
-            with opened(next(self._leading.read(rows[:1]))):
-                reason = "it changed while it was being read"
+            header(next(self.leading.read(rows[:1])))
+            reason = "it changed while it was being read"
         except UnreadableImageError as error:
             reason = str(error)
         raise UsageError(
             f"None of {len(rows):,} images can be read. "
-            f"The first is {self._leading.names[rows[0]]}: {reason}."
+            f"The first is {self.leading.names[rows[0]]}: {reason}."
         )
 
 
-def open_source(data: object = None, *, path_column: str = "", label_column: str = "") -> Source:
+def open_source(
+    data: object = None, *, path_column: str = "", label_column: str = "", group_column: str = ""
+) -> Source:
     """Open the embedded sample (`None`), a data set by name, a path, or data in memory.
 
     In memory means `(images, labels)`, a data frame, a `Dataset`, or a dict of those by split.
@@ -118,7 +120,10 @@ def open_source(data: object = None, *, path_column: str = "", label_column: str
     if isinstance(data, Source):
         return data
     with recording_warnings() as heard:
-        return replace(_open(data, Columns(path_column, label_column)), warnings=heard)
+        source = _open(data, Columns(path_column, label_column, group_column))
+    if group_column and source.leading.groups is None:
+        raise UsageError(f"The data has no table with a column {group_column!r} to group by.")
+    return replace(source, warnings=heard)
 
 
 def _open(data: object, columns: Columns) -> Source:
@@ -189,5 +194,5 @@ def _open_splits(data: Mapping[object, object], columns: Columns) -> Listings:
 
 def _headers(listing: Listing, rows: Rows) -> Iterator[tuple[int, int, bool]]:
     for picture in listing.read(rows):
-        with suppress(UnreadableImageError), opened(picture) as image:
-            yield image.height, image.width, is_grey(image)
+        with suppress(UnreadableImageError):
+            yield header(picture)

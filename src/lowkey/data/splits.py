@@ -37,7 +37,10 @@ def make_splits(
     check_trainable(dataset)
     noise, classes = parse_noise(label_noise), len(dataset.classes)
     train = _with_noise(dataset.splits["train"], noise, classes, stream(seed, "noise", "train"))
-    val = dataset.splits.get("val")
+    val, test = (
+        dataset.splits[split].subset(dataset.fair_rows(split)) if split in dataset.splits else None
+        for split in ("val", "test")
+    )
     if val is not None:
         val = _with_noise(val, noise, classes, stream(seed, "noise", "val"))
     elif validation > 0:
@@ -47,12 +50,13 @@ def make_splits(
                 f"data.validation asks for {count:,} of the {len(train):,} training images. "
                 "Give a smaller count, or a share such as 0.1."
             )
-        held = _hold_out(train.true_labels, train.groups, count, stream(seed, "holdout"), seen)
+        draws, is_grouped = stream(seed, "holdout"), train.store.groups is not None
+        held = _hold_out(train.true_labels, train.groups, count, draws, seen, is_grouped)
         if held.any():
             train, val = train.subset(_where(~held)), train.subset(_where(held))
     if per_class:
         train = train.subset(_first_of_each_class(train, per_class, stream(seed, "per-class")))
-    return Splits(train, val, dataset.splits.get("test"))
+    return Splits(train, val, test)
 
 
 def check_trainable(dataset: Dataset) -> None:
@@ -64,12 +68,27 @@ def check_trainable(dataset: Dataset) -> None:
             "Training needs at least two classes, and the training images are all "
             f"{dataset.classes[min(present['train'])]!r}. Put each class in a folder of its own."
         )
+    _check_not_blank(dataset.splits["train"])
     for split, labels in present.items():
         if unknown := [dataset.classes[label] for label in sorted(labels - present["train"])]:
             known = [dataset.classes[label] for label in sorted(present["train"])]
             raise UsageError(
                 f"The {split} split has classes without a readable training image: "
                 f"{some(unknown)}. The training classes are {some(known, 20)}."
+            )
+
+
+def _check_not_blank(train: ImageSet) -> None:
+    """One flat colour may be a class, but not most of the images of several."""
+    _, kind_of, counts = train.copies.unique(return_inverse=True, return_counts=True)
+    rows = _where(kind_of == counts.argmax())
+    if 2 * len(rows) > len(train) and len(train.labels[rows].unique()) > 1:
+        pixels = train.take(rows[:1]).flatten(2)
+        if (pixels == pixels[..., :1]).all():
+            raise UsageError(
+                f"{len(rows):,} of the {len(train):,} training images come out blank, such as "
+                f"{train.names[int(rows[0])]}. They are empty, or too faint for 8 bits: of 16-bit "
+                "colour files only the upper 8 are read. Save them in grey, or pass arrays."
             )
 
 
@@ -118,9 +137,14 @@ def _with_noise(
 
 
 def _hold_out(
-    labels: Tensor, groups: Tensor, count: int, generator: torch.Generator, seen: Tensor | None
+    labels: Tensor,
+    groups: Tensor,
+    count: int,
+    generator: torch.Generator,
+    seen: Tensor | None,
+    overshoot: bool,
 ) -> Tensor:
-    """A mask of up to `count` images, in whole groups, that leaves every class in training."""
+    """A mask of about `count` images, in whole groups, that leaves every class in training."""
     group_of, order, group_labels, sizes = _shuffled_groups(labels, groups, generator)
     room = _quotas(labels.bincount(), count, generator)
     # Each class keeps one group, whichever of its own comes last, so the draw stays uniform.
@@ -133,6 +157,13 @@ def _hold_out(
         if sizes[group] <= room[group_labels[group]] and group not in kept:
             room[group_labels[group]] -= sizes[group]
             held[group] = True
+    if overshoot:  # a class whose groups are all too large would otherwise go unchecked
+        unchecked = set(group_labels) - set(labels[torch.tensor(held)[group_of]].tolist())
+        for group in sorted(order, key=sizes.__getitem__):
+            label = group_labels[group]
+            if label in unchecked and room[label] > 0 and group not in kept:
+                held[group] = True
+                unchecked -= set(labels[group_of == group].tolist())
     return torch.tensor(held)[group_of]
 
 

@@ -20,13 +20,18 @@ class View:
     crop_mode: str = "center"
     interpolation: str = "bicubic"
     border: str = "#000000"  # the colour of what the box holds beyond the picture
+    levels: tuple[float, float] | None = None  # black and white, for more than 8 bits; else by type
+    background: str = "#ffffff"  # behind what is transparent
 
     def __post_init__(self) -> None:
         if self.crop_mode not in ("center", "squash", "border"):
             raise ValueError(f"there is no crop mode {self.crop_mode!r}")
         if self.interpolation not in ("bicubic", "bilinear"):
             raise ValueError(f"there is no interpolation {self.interpolation!r}")
+        if self.levels and not self.levels[0] < self.levels[1]:
+            raise ValueError("the levels must rise")
         ImageColor.getrgb(self.border)
+        ImageColor.getrgb(self.background)
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -15,6 +15,7 @@ class ModelSpec:
     image_size: tuple[int, int] = (32, 32)
     feature_units: int = 0  # width of an extra linear layer before the classifier; 0 for none
     normalized_head: bool = False  # classify centred, unit-length features (pretrained backbones)
+    pooled_blocks: tuple[int, ...] = ()  # of a transformer; the head also reads their patches
 
 
 class Network(nn.Module):

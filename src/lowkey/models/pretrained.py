@@ -60,19 +60,46 @@ class TimmNetwork(nn.Module):
     def __init__(self, backbone: Any, width: int, spec: ModelSpec) -> None:
         super().__init__()
         self.backbone = backbone
+        self.final_width, self.spec = width, spec
         self.neck = nn.Linear(width, spec.feature_units) if spec.feature_units else nn.Identity()
+        self.pool_blocks(spec.pooled_blocks)
+
+    def pool_blocks(self, blocks: tuple[int, ...]) -> None:
+        """Start a new head, which also reads the mean and the maximum of these blocks' patches.
+
+        They keep the small marks and the textures that the final token has learned to ignore.
+        """
+        self.pooled_blocks, spec = blocks, self.spec
         head = NormalizedHead if spec.normalized_head else nn.Linear
-        self.head = head(spec.feature_units or width, spec.classes)
+        self.head = head(spec.feature_units or self.width_with(blocks), spec.classes)
+
+    def width_with(self, blocks: tuple[int, ...]) -> int:
+        return self.final_width + sum(2 * int(self.backbone.embed_dim) for _ in blocks)
+
+    def features_with(self, images: Tensor, blocks: tuple[int, ...]) -> Tensor:
+        """The backbone's final features, followed by those pooled from `blocks`."""
+        if blocks:
+            final, patches = self.backbone.forward_intermediates(
+                images, list(blocks), norm=True, output_fmt="NLC"
+            )
+        else:
+            final, patches = self.backbone.forward_features(images), []
+        pooled = [part for each in patches for part in (each.float().mean(1), each.amax(1))]
+        return torch.cat([self.backbone.forward_head(final, pre_logits=True), *pooled], 1)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.forward_head(self.forward_features(images))
 
     def forward_features(self, images: Tensor) -> Tensor:
+        if self.pooled_blocks:
+            return self.features_with(images, self.pooled_blocks)
         feature_map: Tensor = self.backbone.forward_features(images)
         return feature_map
 
     def forward_head(self, feature_map: Tensor, pre_logits: bool = False) -> Tensor:
-        features: Tensor = self.neck(self.backbone.forward_head(feature_map, pre_logits=True))
+        features = feature_map
+        if not self.pooled_blocks:
+            features = self.neck(self.backbone.forward_head(feature_map, pre_logits=True))
         return features if pre_logits else self.head(features)
 
     def get_classifier(self) -> nn.Module:
@@ -142,10 +169,17 @@ def pretrained_input(name: str) -> PretrainedInput:
     return PretrainedInput(size, min(config.crop_pct, 1.0), config.mean, config.std)
 
 
-def pretrained_resizing(name: str) -> tuple[str, str]:
-    """The crop mode and the interpolation that the weights expect."""
-    config = _config(name)
-    return config.crop_mode, config.interpolation
+def pretrained_interpolation(name: str) -> str:
+    return _config(name).interpolation
+
+
+def blocks_to_pool(model: nn.Module) -> tuple[int, ...]:
+    """Those that end a transformer's second, third and last quarter. None for other networks."""
+    backbone = model.get_submodule("backbone")
+    if type(backbone) is not timm.models.VisionTransformer:
+        return ()
+    depth = len(backbone.blocks)
+    return tuple(sorted({max(0, depth * quarter // 4 - 1) for quarter in (2, 3, 4)}))
 
 
 def weights_licence(name: str) -> str | None:

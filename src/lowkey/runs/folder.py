@@ -33,6 +33,7 @@ METRICS = "metrics.jsonl"
 WEIGHTS = "model.safetensors"
 MODEL = "model.json"
 TRAINED = "trained.safetensors"
+GROUPS = "groups.safetensors"
 SUSPECTS = "suspects.csv"
 SUMMARY = "summary.json"  # written last
 REPORT = "report.html"
@@ -153,6 +154,13 @@ def write_trained_digests(folder: Path, digests: np.ndarray) -> None:
     write_bytes(folder / TRAINED, safetensors.numpy.save({"digests": digests}))
 
 
+def lasting_groups(folder: Path, find: Callable[[], Tensor]) -> Tensor:
+    """What `find` gave when the run began. On another device it might move the holdout."""
+    if not (folder / GROUPS).exists():
+        write_bytes(folder / GROUPS, safetensors.torch.save({"groups": find()}))
+    return Run(folder).read(GROUPS, lambda path: safetensors.torch.load_file(path)["groups"])
+
+
 def new_folder(name: str, out: os.PathLike[str] | str | None = None) -> Path:
     """Make `out`, or else the first free `runs/NAME-N`. A folder that holds anything is refused."""
     if out is None:
@@ -182,7 +190,10 @@ def discard_if_idle(folder: Path) -> None:
     with suppress(UsageError, OSError):  # it is another process's, or holds the user's hidden files
         with locked(folder):
             inside = [p for top in folder.glob("[!.]*") for p in (top, *top.rglob("*"))]
-            if any(path.is_file() and path.name not in (CONFIG, ORIGIN, _LOCK) for path in inside):
+            if any(
+                path.is_file() and path.name not in (CONFIG, ORIGIN, GROUPS, _LOCK)
+                for path in inside
+            ):
                 return
             for path in sorted(inside, reverse=True):
                 (path.rmdir if path.is_dir() else path.unlink)()

@@ -17,7 +17,8 @@ _FIXED = {
     "train.seed": "Arms share their seeds: use --seed and --seeds.",
     "train.device": "The study places its runs: use --device and --jobs.",
     **dict.fromkeys(
-        ("data.source", "data.path_column", "data.label_column"), "A comparison has one data set."
+        ("data.source", "data.path_column", "data.label_column", "data.group_column"),
+        "A comparison has one data set.",
     ),
 }
 # Without the method named first, the settings after it do nothing.

@@ -48,30 +48,29 @@ class Worker:
     """Keeps the data that it has loaded from one run to the next."""
 
     factories: dict[str, Factory] = field(default_factory=dict)  # by the model's name
-    loaded: dict[tuple[str, str, str], Inputs] = field(default_factory=dict)
+    loaded: dict[tuple[str, ...], Inputs] = field(default_factory=dict)
 
     def open(self, data: object, settings: Settings) -> Source:
         """Open `data` for planning, and keep it for the runs."""
         if not (data is None or isinstance(data, str | os.PathLike)):
             config = apply_settings(Config(), settings).data
-            return self._keep(data, config.path_column, config.label_column).source
+            return self._keep(data, config).source
         if data is None:
             data = settings.get("data.source") or "sample"
         return self.inputs(apply_settings(Config(), settings | {"data.source": data}).data).source
 
     def inputs(self, data: DataConfig) -> Inputs:
-        columns = data.path_column, data.label_column
-        if inputs := self.loaded.get((data.source, *columns)):
+        if inputs := self.loaded.get((data.source, *data.columns.values())):
             return inputs
         if not data.source:
             raise UsageError(
                 "This study's data was in memory. Call lowkey.compare again with the same `out`."
             )
-        return self._keep(data.source, *columns)
+        return self._keep(data.source, data)
 
-    def _keep(self, data: object, path_column: str, label_column: str) -> Inputs:
-        source = open_source(data, path_column=path_column, label_column=label_column)
-        key = source.location, path_column, label_column
+    def _keep(self, data: object, config: DataConfig) -> Inputs:
+        source = open_source(data, **config.columns)
+        key = source.location, *config.columns.values()
         return self.loaded.setdefault(key, Inputs(source, self.factories))
 
     def attempt(self, job: Job, slot: Slot, lane: Lane | None = None) -> Failure | None:

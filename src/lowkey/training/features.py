@@ -27,27 +27,29 @@ def extract_features(
     device: torch.device,
     dtype: torch.dtype,
     identity: str,
+    spare_blocks: tuple[int, ...] = (),
 ) -> Tensor:
     """What `model` feeds its classifier: float32 (images, features), on the CPU.
 
     Runs share an image's features when its pixels, the weights and `identity`, which names the
-    model, agree.
+    model, agree. `spare_blocks` are pooled and stored too, for a head that may want them.
     """
     model.to(device).eval()
-    view, width = images.store.view, model.get_classifier().in_features
+    view, blocks = images.store.view, model.pooled_blocks or spare_blocks
+    width = model.width_with(blocks)
     weights = hashlib.sha256()
     for name, tensor in model.backbone.state_dict().items():
         weights.update(name.encode())
         weights.update(tensor.cpu().contiguous().numpy().data)
-    how = identity, weights.hexdigest(), view.shape, [*mean, *std], dtype, device.type
+    how = identity, weights.hexdigest(), view.shape, [*mean, *std], blocks, dtype, device.type
 
     def computed(rows: Rows) -> Iterator[Tensor]:
         batch_size = inference_batch_size(view.height * view.width, device)
         batches = images.subset(torch.from_numpy(rows)).batches(batch_size)
         with progress_bar("Computing features", len(rows)) as advance:
             for batch in batches:
-                feature_map = model.forward_features(normalize(batch.to(device), mean, std))
-                yield from model.forward_head(feature_map, pre_logits=True).float().cpu()
+                inputs = normalize(batch.to(device), mean, std)
+                yield from model.features_with(inputs, blocks).float().cpu()
                 advance(len(batch))
 
     rows, features = np.arange(len(images)), torch.empty(len(images), width, dtype=torch.float32)
@@ -63,4 +65,4 @@ def extract_features(
         damaged = rows[~packs.read(rows, features.numpy().view(np.uint8))]
         if len(damaged):
             features[damaged] = torch.stack(list(computed(damaged)))
-    return features
+    return features[:, : model.get_classifier().in_features].contiguous()

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from lowkey.audit.evidence import Evidence, Scored
+from lowkey.audit.probe import are_better
 from lowkey.audit.suspects import TrainingDynamics
 from lowkey.data.images import ImageSet
+from lowkey.data.related import groups_by_features
 from lowkey.models.quicknet import Whitening
 from lowkey.runs.classifier import Classifier
+from lowkey.runs.folder import lasting_groups
 from lowkey.runs.records import Epoch
 from lowkey.seeding import derive_seed
 from lowkey.training.context import Context
@@ -19,6 +22,7 @@ from lowkey.training.features import extract_features
 from lowkey.training.head import fit_head
 from lowkey.training.loop import Loop
 from lowkey.training.plan import Plan
+from lowkey.training.world import World
 
 WHITENING_PIXELS = 500_000  # far more than a 12×12 covariance needs, and still read at once
 
@@ -65,22 +69,63 @@ def untrained_classifier(plan: Plan) -> Classifier:
     return classifier
 
 
-def fit_frozen(classifier: Classifier, plan: Plan) -> Fit:
-    def features_of(images: ImageSet, dtype: torch.dtype) -> Tensor:
-        model, mean, std = classifier.model, classifier.mean, classifier.std
-        return extract_features(
-            model, images, mean, std, device=classifier.device, dtype=dtype, identity=plan.spec.name
-        )
+def study_features(classifier: Classifier, plan: Plan, world: World) -> tuple[Classifier, Plan]:
+    """Settle what needs the frozen features: which images are related, and what the head reads."""
+    from lowkey.models.pretrained import TimmNetwork, blocks_to_pool
+
+    model, dtype, dataset = classifier.model, plan.training.dtype, plan.dataset
+    assert isinstance(model, TimmNetwork)
+    blocks = blocks_to_pool(model) if plan.tunes_features else ()
+    if blocks:
+        model.pool_blocks(blocks)
+    if plan.settings["data.groups"] == "related":
+        whole = dataset.splits["train"]
+        holds_out = plan.splits.val and "val" not in dataset.splits
+        part = whole if holds_out else plan.splits.train
+
+        def find() -> Tensor:
+            return groups_by_features(whole, part, _features(classifier, part, dtype))
+
+        groups = world.by_leader(lambda: lasting_groups(plan.folder, find).tolist())
+        store = replace(whole.store, groups=torch.tensor(groups))
+        dataset = replace(dataset, splits=dataset.splits | {"train": replace(whole, store=store)})
+        plan = replace(plan, dataset=dataset, splits=plan.split(dataset))
+    if blocks:
+        features = _features(classifier, plan.splits.train, dtype)
+        if not are_better(plan.splits.train, features, than=features[:, : model.final_width]):
+            model.pool_blocks(())
+        plan = replace(plan, spec=replace(plan.spec, pooled_blocks=model.pooled_blocks))
+    return replace(classifier, model=model.to(classifier.device), spec=plan.spec), plan
+
+
+def _features(classifier: Classifier, images: ImageSet, dtype: torch.dtype) -> Tensor:
+    from lowkey.models.pretrained import blocks_to_pool
+
+    model, mean, std = classifier.model, classifier.mean, classifier.std
+    return extract_features(
+        model,
+        images,
+        mean,
+        std,
+        device=classifier.device,
+        dtype=dtype,
+        identity=classifier.spec.name,
+        spare_blocks=blocks_to_pool(model),
+    )
+
+
+def fit_frozen(classifier: Classifier, plan: Plan, started: float) -> Fit:
+    """`started` is when work on the features began."""
 
     @torch.no_grad()
     def score(images: ImageSet) -> Scored:
         """As `predict` computes the logits, but through the cache, which a study's runs share."""
-        features = features_of(images, torch.float32)
+        features = _features(classifier, images, torch.float32)
         logits = classifier.model.get_submodule("head")(features.to(classifier.device))
         return Scored(images, logits.cpu(), features)
 
-    started, train, training = time.perf_counter(), plan.splits.train, plan.training
-    features = features_of(train, training.dtype)
+    train, training = plan.splits.train, plan.training
+    features = _features(classifier, train, training.dtype)
     head = fit_head(
         classifier.model,
         features,

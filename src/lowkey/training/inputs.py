@@ -7,9 +7,10 @@ import torch
 
 from lowkey.config.recipes import view_of
 from lowkey.config.schema import Config
+from lowkey.data import exposure
 from lowkey.data.loading import Dataset, load_images
+from lowkey.data.related import with_named_groups, with_related
 from lowkey.data.sources import Source
-from lowkey.data.view import View
 from lowkey.models import custom
 
 
@@ -18,7 +19,7 @@ class Inputs:
 
     def __init__(self, source: Source, factories: Mapping[str, custom.Factory] | None = None):
         self.source, self.factories = source, {} if factories is None else factories
-        self._loaded: dict[tuple[View, bool], Dataset] = {}
+        self._loaded: dict[tuple[object, ...], Dataset] = {}
 
     def dataset(self, config: Config) -> Dataset:
         view, name = view_of(config, self.source), config.model.name
@@ -26,8 +27,15 @@ class Inputs:
             with torch.random.fork_rng([]):
                 model = custom.make(name, self.factories.get(name), len(self.source.classes))
             view = replace(view, channels=custom.input_channels(model, view.channels))
-        key = view, config.augment.crop == "resized"
+        data, uncropped = config.data, config.augment.crop == "resized"
+        key = view, uncropped, data.levels, data.groups, bool(config.model.init)
         if key not in self._loaded:
-            self._loaded[key] = load_images(self.source, view, uncropped=key[1])
+            if not config.model.init:  # whose view has been fitted already
+                expose = exposure.fitted if data.levels == "fitted" else exposure.by_type
+                view = expose(view, self.source.leading)
+            dataset = load_images(self.source, view, uncropped=uncropped)
+            if data.groups == "related" or data.group_column:
+                dataset = with_named_groups(dataset, self.source)
+            self._loaded[key] = with_related(dataset) if data.groups == "related" else dataset
             self._loaded[key].print_warnings()
         return self._loaded[key]

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from lowkey.audit.probe import mirroring_is_safe
 from lowkey.config.schema import (
     AugmentConfig,
     Config,
@@ -24,7 +25,7 @@ from lowkey.data.splits import Splits, check_trainable, make_splits
 from lowkey.decay import auto_beta
 from lowkey.devices import has_wrong_bfloat16_gradients, pick_device, pick_dtype
 from lowkey.errors import InapplicableError
-from lowkey.models.custom import architecture_digest, is_custom
+from lowkey.models.custom import Factory, architecture_digest, is_custom
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
 from lowkey.training.earlier import Earlier, open_earlier
@@ -55,16 +56,22 @@ class Plan:
     data_name: str
     dataset: Dataset
     splits: Splits
+    split: Callable[[Dataset], Splits]  # made them, and can again once more groups are known
     spec: ModelSpec
-    build: Callable[[], nn.Module]  # with random weights, from torch's global generator
+    factory: Factory | None  # of a network of the user's own
     mode: Mode
     weights: str  # a file of pretrained weights, in place of the download
     earlier: Earlier | None  # the run that this one goes on from
     start: str  # identifies what the settings only name: a custom network, the earlier weights
     fits_head: bool
+    tunes_features: bool
     betas: tuple[float, ...]  # of several, held-out images choose
     head_weight_decay: float | None  # None where held-out images choose
     training: Training
+
+    def build(self) -> nn.Module:
+        """The network with random weights, from torch's global generator."""
+        return build_model(self.spec, self.factory)
 
     @property
     def needs_trials(self) -> bool:
@@ -86,16 +93,30 @@ def resolve(config: Config, inputs: Inputs, folder: Path) -> Plan:
         normalized_head=model.mode != "scratch",
     )
     earlier = open_earlier(model.init, factory) if model.init else None
+    if earlier:
+        spec = replace(spec, pooled_blocks=earlier.classifier.spec.pooled_blocks)
     # Features of a backbone that has trained on these images would flatter a new head.
     fits_head = model.mode != "scratch" and not (earlier and earlier.trained_backbone)
     betas = strengths(config, spec.classes, fits_head)
-    build, training = partial(build_model, spec, factory), settle(config, spec.classes)
+    split = partial(
+        make_splits,
+        validation=config.data.validation,
+        per_class=config.data.per_class,
+        label_noise=config.data.label_noise,
+        seed=config.train.seed,
+        seen=earlier.has_trained_on(dataset.splits["train"]) if earlier else None,
+    )
+    training = settle(config, spec.classes)
+    if training.augment.flip == "auto":
+        is_safe = model.mode != "head" and mirroring_is_safe(dataset.splits["train"])
+        augment = replace(training.augment, flip="alternate" if is_safe else "off")
+        training = replace(training, augment=augment)
 
     start = [earlier.digest] if earlier else []
     is_at_risk = training.device.type == "cpu" and training.dtype == torch.bfloat16
     if is_custom(model.name) or (is_at_risk and model.mode != "head"):
         with torch.random.fork_rng([]):
-            network = build()
+            network = build_model(spec, factory)
         start += [architecture_digest(network)] if is_custom(model.name) else []
         if is_at_risk and has_wrong_bfloat16_gradients(network, (view.channels, *spec.image_size)):
             training = replace(training, dtype=torch.float32)
@@ -107,21 +128,16 @@ def resolve(config: Config, inputs: Inputs, folder: Path) -> Plan:
         settings=flatten(config),
         data_name=inputs.source.name,
         dataset=dataset,
-        splits=make_splits(
-            dataset,
-            validation=config.data.validation,
-            per_class=config.data.per_class,
-            label_noise=config.data.label_noise,
-            seed=config.train.seed,
-            seen=earlier.has_trained_on(dataset.splits["train"]) if earlier else None,
-        ),
+        splits=split(dataset),
+        split=split,
         spec=spec,
-        build=build,
+        factory=factory,
         mode=model.mode,
         weights=model.weights,
         earlier=earlier,
         start=hashlib.sha256(" ".join(start).encode()).hexdigest()[:32] if start else "",
         fits_head=fits_head,
+        tunes_features=fits_head and model.features == "tune" and not earlier,
         betas=betas,
         head_weight_decay=None if isinstance(decay, str) else decay,
         training=training,

@@ -1,5 +1,6 @@
 """One run, from its config to its finished folder. `_train` is the whole way."""
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -17,7 +18,13 @@ from lowkey.errors import Interrupted, OutOfMemoryError, is_out_of_memory
 from lowkey.files import write_bytes
 from lowkey.runs.folder import CONFIG, ORIGIN, SUMMARY, Run, locked
 from lowkey.training.context import Context
-from lowkey.training.fitting import fit_epochs, fit_frozen, held_out_evidence, untrained_classifier
+from lowkey.training.fitting import (
+    fit_epochs,
+    fit_frozen,
+    held_out_evidence,
+    study_features,
+    untrained_classifier,
+)
 from lowkey.training.inputs import Inputs
 from lowkey.training.learner import check_depth
 from lowkey.training.origin import begin
@@ -56,7 +63,16 @@ def _train(config: Config, folder: Path, inputs: Inputs, context: Context) -> No
         classifier = untrained_classifier(plan)
         check_depth(classifier.model, plan.spec.name, plan.training)
         begin(plan, asdict(config), context.world)
-        fit = fit_frozen(classifier, plan) if plan.fits_head else None
+        fit, started = None, time.perf_counter()
+        if plan.fits_head:
+            classifier, plan = study_features(classifier, plan, context.world)
+            fit = fit_frozen(classifier, plan, started)
+        if (
+            config.augment.flip == "auto"
+            and plan.training.augment.flip == "off"
+            and context.world.leads
+        ):
+            note(f"{context.lane.label}Mirroring is off, since these classes face one way.")
         if plan.mode != "head":
             fit = fit_epochs(classifier, plan, context, head=fit)
         assert fit is not None

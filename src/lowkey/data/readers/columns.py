@@ -30,6 +30,7 @@ class Columns:
 
     path: str = ""
     label: str = ""
+    group: str = ""
 
 
 def simplified(name: str) -> str:
@@ -90,6 +91,15 @@ def label_columns(cells: Cells, given: str, where: str, others: Sequence[str]) -
             "If not, name the one column that holds the labels with --label-column."
         )
     return [choose_label(given, list(cells), where, others)] if given or rest else []
+
+
+def group_column(header: Sequence[str], columns: Columns, where: str) -> str:
+    """The one that was named, or one called `group` unless only that can hold the labels."""
+    if columns.group:
+        return choose_column("group", columns.group, header, where)
+    others = [name for name in header if simplified(name) not in ("group", "split")]
+    named = [name for name in header if simplified(name) == "group"]
+    return named[0] if named and others and simplified(columns.label) != "group" else ""
 
 
 def split_columns(cells: Cells, label: str) -> list[str]:

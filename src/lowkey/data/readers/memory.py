@@ -24,20 +24,23 @@ from lowkey.data.listing import (
 )
 from lowkey.data.pictures import (
     Picture,
-    Pixels,
     UnreadableImageError,
     channels_last,
-    opened,
-    to_uint8,
+    check_array,
 )
 from lowkey.data.readers.class_names import class_names, named_labels
 from lowkey.data.readers.columns import PATH_NAMES, Columns, choose_column, choose_label, matching
 from lowkey.data.readers.labels import scalar
-from lowkey.data.readers.table import Table, check_listed_once, labels_and_splits, read_table
+from lowkey.data.readers.table import (
+    Table,
+    check_listed_once,
+    labels_and_splits,
+    read_table,
+    row_groups,
+)
 from lowkey.data.walking import Folder
 from lowkey.errors import UsageError
 
-_CHUNK_BYTES = 2**24
 _GIVEN = "the data in memory"
 
 
@@ -52,7 +55,8 @@ def list_array(
     """A batch of images whose rows are called `name[0]` and so on. `file` is where it came from."""
     values = _label_values(labels, len(images), name)
     try:
-        array = _as_uint8(channels_last(images)) if values else np.empty((0, 1, 1, 1), np.uint8)
+        array = channels_last(images) if values else np.empty((0, 1, 1, 1), np.uint8)
+        check_array(array)
     except UnreadableImageError as error:
         raise UsageError(f"Cannot use {name}: {error}.") from None
     return Listing(
@@ -93,7 +97,8 @@ def _read_frame(frame: Any, name: str, columns: Columns) -> Listings:
     labels, column, splits = labels_and_splits(table, image, names, columns)
     values = [cell.get("bytes") if isinstance(cell, dict) else cell for cell in cells[image]]
     listing = _list_dataset(list(zip(values, labels, strict=True)), name, Columns())
-    return split_rows(replace(listing, origin=table.origin(column)), splits)
+    groups = row_groups(table, image, columns)
+    return split_rows(replace(listing, origin=table.origin(column), groups=groups), splits)
 
 
 def _is_picture(cell: Any) -> bool:
@@ -190,11 +195,10 @@ def _is_item(item: Any) -> bool:
     return isinstance(item, Mapping)
 
 
-def _check_array(array: Picture, name: str) -> None:
+def _check_array(array: NDArray[Any] | torch.Tensor, name: str) -> None:
     """Normalised tensors are a mistake in the whole set; skipping most of it would hide that."""
     try:
-        with opened(array):
-            pass
+        check_array(channels_last(array[None]))
     except UnreadableImageError as error:
         raise UsageError(f"Cannot use {name}: {error}.") from None
 
@@ -205,17 +209,6 @@ def _is_plain_image_folder(data: Any) -> bool:
         return False
     is_untransformed = data.transform is None and data.target_transform is None
     return is_untransformed and data.loader is module.default_loader
-
-
-def _as_uint8(images: NDArray[Any]) -> Pixels:
-    """One scale for the whole set: floats that go far past 1 anywhere run to 255 everywhere."""
-    if images.dtype == np.uint8:
-        return images
-    if images.dtype == np.uint16 and images.max() <= 255:
-        raise UnreadableImageError("as 16-bit images they are black; convert them to uint8")
-    runs_to_255 = images.dtype.kind == "f" and images.min() >= 0 and 16 < images.max() <= 255
-    chunks = np.array_split(images, min(len(images), 1 + images.nbytes // _CHUNK_BYTES))
-    return np.concatenate([to_uint8(chunk / 255 if runs_to_255 else chunk) for chunk in chunks])
 
 
 def _label_values(labels: Any, count: int, name: str) -> list[Any]:

@@ -25,7 +25,7 @@ from lowkey.data.listing import (
 )
 from lowkey.data.pictures import Picture, UnreadableImageError
 from lowkey.data.readers.columns import PATH_NAMES, Columns, choose_column, matching
-from lowkey.data.readers.table import Table, labels_and_splits
+from lowkey.data.readers.table import Table, labels_and_splits, row_groups
 from lowkey.data.walking import Folder
 from lowkey.errors import UsageError
 
@@ -73,12 +73,12 @@ def read_embedded(shards: list[Path], columns: Columns) -> Listings:
 
     names = [f"{s.name}[{row}]" for s, n in zip(shards, counts, strict=True) for row in range(n)]
     table = parquet_table(shards, Folder(shards[0].parent))
-    paths = set(matching(PATH_NAMES, schema.names)) - {columns.label}
+    paths = set(matching(PATH_NAMES, schema.names)) - {columns.label, columns.group}
     table = replace(table, cells={n: cells for n, cells in table.cells.items() if n not in paths})
     labels, column, splits = labels_and_splits(table, image, names, columns)
     classes, positions = encode_labels(labels, table.declared.get(column))
     listing = Listing(names, classes, positions, read, stamps, origin=table.origin(column))
-    return split_rows(listing, splits)
+    return split_rows(replace(listing, groups=row_groups(table, image, columns)), splits)
 
 
 def _is_plus_or_minus(values: list[Any]) -> bool:

@@ -27,6 +27,7 @@ from lowkey.data.readers.columns import (
     Columns,
     NotATableError,
     choose_column,
+    group_column,
     image_columns,
     label_columns,
     lists_images,
@@ -92,10 +93,12 @@ def read_table(table: Table, columns: Columns) -> tuple[Listings, str]:
     note_ignored(f"rows of {Path(table.where).name} that name no image found here", strays)
     names = [files[row] for row in rows]
     cells = {title: [values[row] for row in rows] for title, values in table.cells.items()}
-    labels, column, splits = labels_and_splits(replace(table, cells=cells), image, names, columns)
+    table = replace(table, cells=cells)
+    labels, column, splits = labels_and_splits(table, image, names, columns)
     listing = list_files(
         table.folder.path, names, labels, table.origin(column), table.declared.get(column)
     )
+    listing = replace(listing, groups=row_groups(table, image, columns))
     if alike := lookalikes(listing.classes):
         raise UsageError(
             f"{table.where}: the labels {some(alike, 6)} may or may not mean the same class. "
@@ -113,6 +116,8 @@ def labels_and_splits(
     """Each row's label, their column if it is one, and each row's split."""
     cells, where, given = table.cells, table.where, columns.label
     rest = beside(cells, image)
+    group = _group_column(table, image, columns)
+    rest = {title: values for title, values in rest.items() if title != group}
     splitting = split_columns(rest, given)
     splits = row_splits(cells, splitting, len(names))
     if "" in splits:
@@ -135,6 +140,18 @@ def labels_and_splits(
             f"Add a column for such images, or remove their rows.{reading.ONE_COLUMN}"
         )
     return labels, "", splits
+
+
+def row_groups(table: Table, image: str, columns: Columns) -> list[str] | None:
+    title = _group_column(table, image, columns)
+    return [_text(cell).strip() for cell in table.cells[title]] if title else None
+
+
+def _group_column(table: Table, image: str, columns: Columns) -> str:
+    if columns.group and table.split in ("val", "test"):  # only training images are split further
+        return next((t for t in table.cells if simplified(t) == simplified(columns.group)), "")
+    header = table.cells if columns.group else beside(table.cells, image)
+    return group_column(list(header), columns, table.where)
 
 
 def beside(cells: Cells, image: str) -> Cells:
