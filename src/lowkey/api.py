@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,14 @@ from lowkey.runs.classifier import Classifier, load
 from lowkey.runs.folder import (
     REPORT,
     Run,
+    check_unused,
     discard_if_idle,
     locked,
     new_folder,
     write_config,
 )
 from lowkey.runs.records import Epoch
+from lowkey.training.choice import choose_recipe
 from lowkey.training.context import Context
 from lowkey.training.inputs import Inputs
 from lowkey.training.run import train_run
@@ -80,8 +82,15 @@ def start_run(
     settings, world = to_settings(flags | {"model": name}), context.world
     given = (read_recipe(recipe) if recipe else {}) | settings
     source = _open(data, apply_settings(Config(), given))
-    config = choose_config(source, recipe, settings)
+    config, reason = choose_config(source, recipe, settings), ""
     pick_device(config.train.device)
+    if out:  # before any trial takes time
+        world.by_leader(lambda: check_unused(Path(out).expanduser()))
+    if not recipe:
+        with console.recording_warnings() as heard:
+            recipe, reason = world.by_leader(lambda: choose_recipe(source, settings))
+        source = replace(source, warnings=[*source.warnings, *heard]) if heard else source
+        config = choose_config(source, recipe, settings)
 
     def claim_folder() -> Path:
         folder = new_folder(source.name, out)
@@ -91,9 +100,11 @@ def start_run(
 
     folder = world.by_leader(claim_folder)
     chosen = f"Recipe {recipe_name(source, recipe, given)}"
+    if reason:
+        console.note(reason)
     console.note(f"{'Going on' if config.model.init else chosen}: {describe(config)}.")
     try:
-        _finish(config, folder, Inputs(source, factories), context)
+        _finish(config, folder, Inputs(source, factories, reason), context)
     except UsageError:
         if world.leads:
             discard_if_idle(folder)

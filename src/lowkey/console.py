@@ -67,6 +67,17 @@ def recording_warnings() -> Iterator[list[Notice]]:
         _recorders.reset(token)
 
 
+@contextmanager
+def silence() -> Iterator[None]:
+    """For a trial, whose progress and warnings are not the run's."""
+    was_quiet, stderr.quiet, token = stderr.quiet, True, _recorders.set(())
+    try:
+        yield
+    finally:
+        stderr.quiet = was_quiet
+        _recorders.reset(token)
+
+
 def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in [header, *rows]]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]

@@ -43,10 +43,10 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def resume_command(folder: Path) -> str:
-    return f"lowkey resume {_quoted(str(folder))}"
+    return f"lowkey resume {quoted(str(folder))}"
 
 
-def _quoted(word: str) -> str:
+def quoted(word: str) -> str:
     """`word` as one argument of a command. To cmd.exe, single quotes are part of the name."""
     if sys.platform == "win32":
         return word if re.fullmatch(r"[\w.:\\/-]+", word) else f'"{word}"'
@@ -76,7 +76,7 @@ def missing_extra(extra: str, error: ModuleNotFoundError) -> MissingExtraError:
 
     declared = (line.partition("; ") for line in requires("lowkey") or ())
     packages = [package for package, _, marker in declared if marker == f"extra == '{extra}'"]
-    command = " ".join(map(_quoted, [sys.executable, "-m", "pip", "install", *packages]))
+    command = " ".join(map(quoted, [sys.executable, "-m", "pip", "install", *packages]))
     return MissingExtraError(
         f"This needs lowkey's {extra} extra ({error}). To add it: {command}", name=error.name
     )

@@ -21,7 +21,7 @@ def run(shapes_folder, tmp_path_factory, command):
     result = command("train", shapes_folder, *QUICK, "--out", out)
     assert "Test: accuracy 100.00% on 30 images, calibration error" in result.stdout
     assert result.stdout.endswith(f"Run: {out}\n")
-    assert "Epoch 6/6" in result.stderr and "mirroring on" in result.stderr
+    assert "Epoch 6/6" in result.stderr and "mirroring if it looks safe" in result.stderr
     return out
 
 
@@ -43,7 +43,10 @@ def test_evaluate_repeats_the_summary(run, shapes_folder, command):
     scores = json.loads(command("evaluate", run, shapes_folder, "--json").stdout)
     test = json.loads((run / "summary.json").read_text())["test"]
     assert scores["split"] == "test"
-    assert {key: scores[key] for key in test} == pytest.approx(test)
+    assert scores.pop("classes") == test["classes"]
+    shared = scores.keys() & test.keys()
+    assert shared >= {"accuracy", "balanced_accuracy", "ece", "nll", "count", "leaked"}
+    assert {key: scores[key] for key in shared} == pytest.approx({k: test[k] for k in shared})
     assert "The train split" in command("evaluate", run, shapes_folder, "--split", "train").stdout
 
 
@@ -67,7 +70,7 @@ def test_predict_reports_an_unreadable_file_and_goes_on(
     first, second = json.loads(command("predict", "moved", bad, good, "--json").stdout)
     assert first["label"] is None and first["error"]
     expected = lowkey.load("moved").predict([Image.open(good)]).max().item()
-    assert second == {"path": good, "label": "middle", "confidence": pytest.approx(expected)}
+    assert [*second.values()][:3] == [good, "middle", pytest.approx(expected)]
     rows = list(csv.reader(io.StringIO(command("predict", "moved", good, "--csv").stdout)))
     assert rows[1][:2] == ["'" + good, "middle"]
     assert good in command("predict", "moved", good).stdout

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from lowkey.data.exposure import by_type
 from lowkey.data.loading import load_images
 from lowkey.data.sources import open_source
 from lowkey.data.view import View
@@ -28,7 +29,8 @@ def write_images(tmp_path):
 def load():
     def load(data, view=None, **columns):
         source = open_source(data, **columns)
-        return load_images(source, view or View(*source.image_size, source.channels))
+        view = view or View(*source.image_size, source.channels)
+        return load_images(source, by_type(view, source.leading))
 
     return load
 

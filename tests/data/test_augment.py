@@ -3,6 +3,7 @@ from dataclasses import asdict, replace
 from itertools import product
 from threading import current_thread
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -259,3 +260,14 @@ def test_cuda_streams_through_pinned_memory_without_synchronising(crop):
     for result, indices in zip(results, batches, strict=True):
         assert result.equal(augment(on_gpu, indices, epoch=0, step=0)[0])
     assert scored.cpu().equal(images.take(torch.arange(36)))
+
+
+@pytest.mark.parametrize(("setting", "turns"), [("vertical_flip", 2), ("quarter_turns", 4)])
+def test_vertical_flips_and_quarter_turns(load, setting, turns):
+    picture = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
+    images = load((np.stack([picture] * 64), [0, 1] * 32)).splits["train"]
+    augment = Augment([0], [1 / 255], 0, crop="off", flip="off", **{setting: True})
+    batch, _ = augment(images, torch.arange(64), epoch=0, step=0)
+    seen = {image.round().byte().permute(1, 2, 0).numpy().tobytes() for image in batch}
+    wanted = [picture, picture[::-1]] if turns == 2 else [np.rot90(picture, k) for k in range(4)]
+    assert seen == {each.tobytes() for each in wanted}

@@ -78,6 +78,7 @@ def photos(tmp_path_factory, vit_weights):
         View(32, 32, 3),
         View(28, 40, 1, 0.875),
         View(168, 168, 3),
+        View(32, 32, 3, levels=(900, 41_000), background="#000000"),
         View(28, 40, 3, 0.9, "squash", "bilinear"),
         View(40, 28, 3, 0.9, "border", border="#7c7468"),
         View(32, 32, 1, 1, "border", border="#7c7468"),
@@ -99,11 +100,18 @@ def test_safetensors_predicts_without_lowkey(manual, pictures, photos, tmp_path)
     np.testing.assert_allclose(probabilities, photos.predict(pictures), atol=1e-4)
 
 
+def test_safetensors_carries_other_priors(manual, pictures, photos, tmp_path):
+    export(photos.path, out=tmp_path / "model.safetensors", priors="猫=0.9")
+    _, probabilities = manual["predict_safetensors"](tmp_path / "model.safetensors", pictures)
+    expected = photos.with_priors("猫=0.9").predict(pictures)
+    np.testing.assert_allclose(probabilities, expected, atol=1e-4)
+
+
 def test_another_view_is_stated_so_that_code_for_centre_crops_fails(
     manual, pictures, photos, tmp_path
 ):
-    squashing = replace(photos, view=View(32, 32, 3, 0.9, "squash", "bilinear"))
-    for classifier, key in ((photos, "crop"), (squashing, "crop_pct")):
+    cropping = replace(photos, view=View(32, 32, 3, 0.9))
+    for classifier, key in ((cropping, "crop"), (photos, "crop_pct")):
         export_model(classifier, "safetensors", file := tmp_path / key)
         with safe_open(file, "pt") as stored:
             assert json.loads(stored.metadata()["preprocessing"]).keys() & {"crop", "crop_pct"} == {
@@ -119,14 +127,16 @@ def test_another_view_is_stated_so_that_code_for_centre_crops_fails(
 def test_onnx_predicts_without_lowkey(model, manual, pictures, photos, tmp_path, capfd):
     classifier = photos if model == "photos" else trained(tmp_path, 1, model=model, epochs=2)
     capfd.readouterr()
-    export(classifier.path, format="onnx", out=tmp_path / "out/model.onnx")
+    export(classifier.path, format="onnx", out=tmp_path / "out/model.onnx", priors="猫=0.9")
+    classifier = classifier.with_priors("猫=0.9")
     [file] = (tmp_path / "out").iterdir()
     assert capfd.readouterr() == (f"{file}\n", "")
     assert b"site-packages" not in file.read_bytes()
     for batch in (pictures[:1], pictures):
-        classes, probabilities = manual["predict_onnx"](file, batch)
+        classes, probabilities, unfamiliarity = manual["predict_onnx"](file, batch)
         assert classes == classifier.classes
         np.testing.assert_allclose(probabilities, classifier.predict(batch), atol=1e-4)
+        np.testing.assert_allclose(unfamiliarity, classifier.unfamiliarity(batch), rtol=0.01)
 
 
 def test_only_force_replaces_a_file(photos, tmp_path):

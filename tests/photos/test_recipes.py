@@ -41,3 +41,23 @@ def test_fine_tuning_starts_from_the_fitted_head(train):
     torch.testing.assert_close(same, before, atol=1e-4, rtol=0)
     assert not torch.equal(*(run.model.backbone.pos_embed for run in (head, moved)))
     assert torch.equal(after.argmax(1), before.argmax(1))
+
+
+def test_a_supplied_val_split_calibrates_the_head(tmp_path, vit_weights):
+    def split(count, strength):
+        labels = torch.arange(count) % 3
+        images = torch.randint(200, (count, 3, 32, 32))
+        images[torch.arange(count), labels] += strength
+        return images.byte(), labels
+
+    torch.manual_seed(0)
+    data = {"train": split(150, 50), "val": split(150, 4), "test": split(300, 4)}
+    flags = {"model": "timm/test_vit", "image_size": 32, "set": {"model.weights": vit_weights}}
+    with_val = lowkey.train(data, out=tmp_path / "with", **flags).summary
+    without = lowkey.train(data | {"val": None}, out=tmp_path / "without", **flags).summary
+    assert with_val["test"]["ece"] < min(0.1, without["test"]["ece"])
+
+
+def test_fine_tuning_a_small_set_is_calibrated(train):
+    summary = train("few", finetune=True, epochs=1).summary
+    assert summary["val"]["count"] < 50 and summary["temperature"] != 1

@@ -23,11 +23,12 @@ from lowkey.runs.folder import Run
         ("vit_small_patch14_dinov2.lvd142m", View(168, 168, 3)),
     ],
 )
-def test_pretrained_weights_get_their_own_view(name, view):
+def test_pretrained_weights_see_the_whole_picture_or_else_their_own_crop(name, view):
     source = open_source((np.zeros((2, 99, 99, 3), np.uint8), [0, 1]))
-    assert view_of(choose_config(source, None, {"model": f"timm/{name}"}), source) == view
-    chosen = {"model": f"timm/{name}", "data.crop_mode": "center", "data.interpolation": "bicubic"}
-    assert view_of(choose_config(source, None, chosen), source) == View(*view.shape, view.crop)
+    whole = View(*view.shape, 1.0, "squash", view.interpolation)
+    assert view_of(choose_config(source, None, {"model": f"timm/{name}"}), source) == whole
+    chosen = {"model": f"timm/{name}", "data.crop_mode": view.crop_mode}
+    assert view_of(choose_config(source, None, chosen), source) == view
 
 
 def test_a_run_from_before_these_settings_keeps_its_view(tmp_path, shapes):

@@ -78,7 +78,7 @@ def test_arms_that_get_different_recipes_say_so(recipe):
 
 def test_a_switch_can_be_varied():
     study = plan_comparison(source(), None, RESNET, vary=["no-flip=false,true"])
-    assert list(table(study, "augment.flip").values()) == [("random",), ("off",)]
+    assert list(table(study, "augment.flip").values()) == [("auto",), ("off",)]
 
 
 @pytest.mark.parametrize(

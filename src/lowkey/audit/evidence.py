@@ -31,6 +31,7 @@ class Evidence:
     out_of_fold: Scored | None  # the training images, where a head was fitted
     dynamics: TrainingDynamics | None  # where epochs were trained
     mode: str
+    known: Scored | None = None  # a sample of the training images, as the final model sees them
 
     @property
     def validation(self) -> Scored | None:

@@ -158,6 +158,18 @@ def class_scores(predicted: Tensor, labels: Tensor, classes: int) -> ClassScores
     return ClassScores(images, right / guesses, right / images, 2 * right / (images + guesses))
 
 
+def confidence_for(confidence: Tensor, correct: Tensor, accuracy: float) -> float | None:
+    """The lowest whole percentage of confidence from which answers reach `accuracy`, if any.
+
+    They must do so by a standard error, or the best of many thresholds would disappoint.
+    """
+    for percent in range(100):
+        kept = correct[confidence >= percent / 100].double()
+        if len(kept) and accuracy_interval(float(kept.mean()), len(kept), 0.68)[0] >= accuracy:
+            return percent / 100
+    return None
+
+
 def accuracy_interval(accuracy: float, count: float, level: float = 0.95) -> tuple[float, float]:
     """Wilson's interval for an accuracy measured on `count` independent images."""
     weight = NormalDist().inv_cdf((1 + level) / 2) ** 2 / count

@@ -1,13 +1,12 @@
-"""Quick questions to the training images, answered by ridge regression out of fold."""
+"""Whether mirroring is safe, asked of a quick classifier: ridge regression on random filters."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowkey.audit.calibration import EVIDENCE, calibrated_likelihood
 from lowkey.data.images import ImageSet
 from lowkey.data.related import thumbnails
-from lowkey.data.splits import stratified_folds
+from lowkey.data.splits import balanced_sample, stratified_folds
 from lowkey.seeding import stream
 
 IMAGES = 2000
@@ -22,7 +21,7 @@ def mirroring_is_safe(train: ImageSet) -> bool:
 
     Where it does not, mirroring either changes labels or makes images unlike any real one.
     """
-    images = train.subset(_sample(train))
+    images = train.subset(balanced_sample(train.labels, IMAGES))
     pixels = thumbnails(images, SIDE)
     plain, mirrored = (
         logits.argmax(1) == images.labels
@@ -33,24 +32,6 @@ def mirroring_is_safe(train: ImageSet) -> bool:
     overall = (lost - gained).sum() / (lost + gained).sum().clamp(min=1).sqrt()
     by_class = (lost - gained) / (lost + gained).clamp(min=1).sqrt()
     return bool(overall < SIGMAS and by_class.max() < SIGMAS + 0.5)
-
-
-def are_better(train: ImageSet, features: Tensor, than: Tensor) -> bool:
-    """Whether `features` predict the labels better than the others do, beyond doubt."""
-    rows = _sample(train)
-    images = train.subset(rows)
-    one, other = (
-        calibrated_likelihood(10 * _out_of_fold(images, each[rows])[0], images.labels)
-        for each in (features, than)
-    )
-    return (one - other) * len(rows) > EVIDENCE
-
-
-def _sample(images: ImageSet) -> Tensor:
-    """Up to IMAGES rows, in which rare classes are kept whole."""
-    weights = 1 / images.labels.bincount()[images.labels]
-    count = min(IMAGES, len(images))
-    return weights.multinomial(count, generator=stream(0, "probe")).sort().values
 
 
 def _edges(pixels: Tensor) -> Tensor:

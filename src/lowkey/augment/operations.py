@@ -10,11 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lowkey.data.pictures import LUMA
 from lowkey.devices import send
 
 Operation = Callable[[Tensor, Tensor], Tensor]
-
-LUMA = (0.299, 0.587, 0.114)
 
 
 def apply_each(

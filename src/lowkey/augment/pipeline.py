@@ -19,9 +19,10 @@ from lowkey.augment.geometry import (
     padded_crop,
     resize_boxes,
 )
-from lowkey.augment.operations import LUMA, apply_each, brightness, color, contrast
+from lowkey.augment.operations import apply_each, brightness, color, contrast
 from lowkey.augment.policies import apply_policy
 from lowkey.data.images import ImageSet
+from lowkey.data.pictures import LUMA
 from lowkey.devices import send
 from lowkey.errors import UsageError
 from lowkey.seeding import stream

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from lowkey import console
-from lowkey.cli.flags import Model
+from lowkey.cli.flags import Model, Priors
 from lowkey.errors import UsageError
 
 FORMATS = ("onnx", "safetensors")
@@ -25,6 +25,7 @@ def export(
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a file that is there.")] = False,
     model: Model = None,
+    priors: Priors = "data",
 ) -> None:
     """Write a model that runs without lowkey, with its classes, preprocessing and calibration."""
     extension = out.suffix.lower()[1:] if out else ""
@@ -35,5 +36,5 @@ def export(
     from lowkey.runs.export import export_model
 
     path = out.expanduser() if out else run / f"exported.{format}"
-    export_model(load(run, "cpu", model), format, path, force=force)
+    export_model(load(run, "cpu", model).with_priors(priors), format, path, force=force)
     console.say(str(path))

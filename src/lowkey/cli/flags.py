@@ -24,6 +24,13 @@ Model = Annotated[
     str | None,
     typer.Option(metavar="MODULE:FUNCTION", help="The factory of a run with your own network."),
 ]
+Priors = Annotated[
+    str,
+    typer.Option(
+        metavar="data|balanced|CLASS=SHARE,...",
+        help="The mix of classes that probabilities assume.",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 
 _FLAGS: list[tuple[str, Any, str | None, str]] = [

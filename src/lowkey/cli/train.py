@@ -1,7 +1,7 @@
 """`lowkey train` and `lowkey resume`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -71,9 +71,21 @@ def resume(
         _show(run, as_json)
 
 
-def describe_scores(split: str, scores: Mapping[str, Any]) -> str:
+def describe_scores(split: str, scores: Mapping[str, Any], trained_on: Sequence[int] = (1,)) -> str:
+    """`trained_on` is the size of each class in training."""
+    from lowkey.audit.priors import is_uneven
+
+    balanced, counts = "", [each["count"] for each in scores.get("classes", {}).values()]
+    if counts and (is_uneven(counts) or is_uneven(trained_on)):
+        recalls = {n: c["recall"] for n, c in scores["classes"].items() if c["count"]}
+        weakest = min(recalls, key=recalls.__getitem__)
+        balanced = (
+            f"balanced accuracy {scores['balanced_accuracy']:.2%} "
+            f"(it finds {recalls[weakest]:.0%} of {weakest!r}), "
+        )
     return (
-        f"{split}: accuracy {scores['accuracy']:.2%} on {counted(scores['count'], 'image')}, "
+        f"{split}: {balanced}accuracy {scores['accuracy']:.2%} "
+        f"on {counted(scores['count'], 'image')}, "
         f"calibration error {scores['ece']:.3f} "
         f"({scores['uncalibrated_ece']:.3f} before calibration)"
     )
@@ -90,13 +102,21 @@ def _show(folder: Path, as_json: bool) -> None:
 
 
 def _say_summary(summary: Mapping[str, Any], folder: Path) -> None:
+    from lowkey.audit.priors import is_uneven
     from lowkey.runs.folder import REPORT, SUSPECTS
 
+    counts = summary.get("class_counts", [1])
     say(f"Trained in {summary['train_seconds']:,.1f} s.")
     if summary["suspect_count"]:
         say(f"Labels worth a look: {summary['suspect_count']:,}, in {folder / SUSPECTS}")
     for split, title in (("val", "Validation"), ("test", "Test")):
         if summary[split]:
-            say(describe_scores(title, summary[split]))
+            say(describe_scores(title, summary[split], counts))
+    if is_uneven(counts) and (scores := summary["test"] or summary["val"]):
+        would = scores["with_balanced_priors"]
+        say(
+            f"With --priors balanced: balanced accuracy {would['balanced_accuracy']:.2%}, "
+            f"accuracy {would['accuracy']:.2%}"
+        )
     say(f"Report: {folder / REPORT}")
     say(f"Run: {folder}")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lowkey.data.loading import Dataset
-from lowkey.data.splits import check_trainable
+from lowkey.data.splits import check_not_blank, check_trainable
 from lowkey.errors import UsageError
 
 
@@ -11,6 +11,7 @@ def inspect_dataset(dataset: Dataset) -> dict[str, Any]:
     """Plain values, ready for JSON."""
     try:
         check_trainable(dataset)
+        check_not_blank(dataset.splits["train"])
         problem = None
     except UsageError as error:
         problem = str(error)

@@ -16,12 +16,13 @@ from lowkey.data.grouping import joined, pairs_of
 from lowkey.data.images import ImageSet
 from lowkey.data.listing import some
 from lowkey.data.loading import Dataset
+from lowkey.data.pictures import LUMA
 from lowkey.data.sources import Source
 from lowkey.seeding import stream
 
 NEIGHBOURS = 20  # the farther half of them says how close is usual
 # Shares of that usual distance. A network's features put all images at more similar distances.
-CLOSE_THUMBNAILS, CLOSE_FEATURES = 0.6, 0.775
+CLOSE_COPIES, CLOSE_THUMBNAILS, CLOSE_FEATURES = 0.35, 0.6, 0.775
 COPY_ERROR = 0.1  # between the thumbnails of copies, as a share of their contrast
 LARGEST_SHARE = 1 / 3  # of a class in one group; more alike than that is what the class looks like
 THUMBNAIL = 8
@@ -52,12 +53,11 @@ def with_related(dataset: Dataset) -> Dataset:
     """The data set with its copies known, and with images that look related in one group."""
     sets = list(dataset.splits.values())
     sizes = [len(images) for images in sets]
-    small = torch.cat([thumbnails(images, THUMBNAIL).flatten(1) for images in sets])
+    small = torch.cat([thumbnails(images, THUMBNAIL) for images in sets])
     identical = torch.cat([images.copies for images in sets])
-    centred = small - small.mean(1, keepdim=True)
-    one, other = pairs = close_pairs(centred, identical, CLOSE_THUMBNAILS)
-    is_copy = (small[one] - small[other]).norm(dim=1) < COPY_ERROR * centred[one].norm(dim=1)
-    copies = joined(identical, pairs[:, is_copy])
+    centred = (small - small.mean((1, 2, 3), keepdim=True)).flatten(1)
+    pairs, ratios = close_pairs(centred, identical, CLOSE_THUMBNAILS)
+    copies = joined(identical, pairs[:, (ratios < CLOSE_COPIES) & _are_copies(*small[pairs])])
     splits, start = {}, 0
     for (split, images), own in zip(dataset.splits.items(), copies.split(sizes), strict=True):
         inside = ((start <= pairs) & (pairs < start + len(images))).all(0)
@@ -70,7 +70,7 @@ def with_related(dataset: Dataset) -> Dataset:
 
 def groups_by_features(images: ImageSet, part: ImageSet, features: Tensor) -> Tensor:
     """The groups of a whole split, which also join the images of `part` with close `features`."""
-    pairs = part.rows[close_pairs(features - features.mean(0), part.copies, CLOSE_FEATURES)]
+    pairs = part.rows[close_pairs(features - features.mean(0), part.copies, CLOSE_FEATURES)[0]]
     return grown(images.groups, pairs, images.true_labels)
 
 
@@ -83,18 +83,21 @@ def thumbnails(images: ImageSet, side: int) -> Tensor:
     return result
 
 
-def close_pairs(vectors: Tensor, copies: Tensor, closeness: float) -> Tensor:
-    """The rows of related pairs, (2, pairs), closest first. One image stands for its `copies`."""
+def close_pairs(vectors: Tensor, copies: Tensor, closeness: float) -> tuple[Tensor, Tensor]:
+    """The rows of related pairs, (2, pairs), and their distances as shares of the usual one.
+
+    The closest come first. One image stands for all its `copies`.
+    """
     rows = torch.from_numpy(np.sort(np.unique(copies.numpy(), return_index=True)[1]))
     count = min(NEIGHBOURS, len(rows) - 1)
     if count < 2:
-        return torch.empty(2, 0, dtype=torch.int64)
+        return torch.empty(2, 0, dtype=torch.int64), torch.empty(0)
     distances, neighbours = _nearest(F.normalize(vectors[rows].float()), count)
     usual = distances[:, count // 2 :].mean(1)
     ratios = distances / torch.minimum(usual[:, None], usual[neighbours])
     one, rank = (ratios < closeness).nonzero().T
-    order = ratios[one, rank].argsort(stable=True)
-    return rows[torch.stack([one, neighbours[one, rank]])[:, order]]
+    ratios, order = ratios[one, rank].sort(stable=True)
+    return rows[torch.stack([one, neighbours[one, rank]])[:, order]], ratios
 
 
 def grown(groups: Tensor, pairs: Tensor, labels: Tensor) -> Tensor:
@@ -115,6 +118,15 @@ def grown(groups: Tensor, pairs: Tensor, labels: Tensor) -> Tensor:
             parent[other] = one
             sizes[one] += sizes[other]
     return torch.tensor([root(group) for group in range(len(parent))])[group_of]
+
+
+def _are_copies(one: Tensor, other: Tensor) -> Tensor:
+    """Of pairs of thumbnails. Compression keeps brightness far better than colour."""
+    contrast = (one - one.mean((1, 2, 3), keepdim=True)).square().mean((1, 2, 3)).sqrt()
+    error, limit = one - other, COPY_ERROR * contrast
+    grey = torch.einsum("nchw,c->nhw", error, torch.tensor(LUMA if one.shape[1] == 3 else [1.0]))
+    grey, colour = (each.flatten(1).square().mean(1).sqrt() for each in (grey, error))
+    return (grey < limit) & (colour < 3 * limit)
 
 
 def _nearest(points: Tensor, count: int) -> tuple[Tensor, Tensor]:

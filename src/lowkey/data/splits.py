@@ -68,7 +68,6 @@ def check_trainable(dataset: Dataset) -> None:
             "Training needs at least two classes, and the training images are all "
             f"{dataset.classes[min(present['train'])]!r}. Put each class in a folder of its own."
         )
-    _check_not_blank(dataset.splits["train"])
     for split, labels in present.items():
         if unknown := [dataset.classes[label] for label in sorted(labels - present["train"])]:
             known = [dataset.classes[label] for label in sorted(present["train"])]
@@ -78,7 +77,7 @@ def check_trainable(dataset: Dataset) -> None:
             )
 
 
-def _check_not_blank(train: ImageSet) -> None:
+def check_not_blank(train: ImageSet) -> None:
     """One flat colour may be a class, but not most of the images of several."""
     _, kind_of, counts = train.copies.unique(return_inverse=True, return_counts=True)
     rows = _where(kind_of == counts.argmax())
@@ -120,6 +119,12 @@ def stratified_folds(labels: Tensor, groups: Tensor, folds: int, seed: int) -> T
         counts[fold] += sizes[group]
         totals[fold] += sizes[group]
     return torch.tensor(fold_of, dtype=torch.int64)[group_of]
+
+
+def balanced_sample(labels: Tensor, count: int) -> Tensor:
+    """Up to `count` rows, always the same, in which rare classes keep most of their images."""
+    weights = 1 / labels.bincount()[labels]
+    return weights.multinomial(min(count, len(labels)), generator=stream(0, "sample")).sort().values
 
 
 def _with_noise(

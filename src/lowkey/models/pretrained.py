@@ -21,6 +21,7 @@ from lowkey.models.network import ModelSpec
 PHOTO_SIZE = 224
 # Their position embeddings are resampled to any size. Other fixed sizes are those of windows.
 _RESIZABLE = ("vision_transformer", "eva")
+_FILE = "model.safetensors"
 _PERMISSIVE = ("apache-2.0", "mit", "bsd-3-clause", "cc-by-4.0")
 
 
@@ -161,6 +162,17 @@ def load_pretrained(model: nn.Module, spec: ModelSpec, weights: str = "") -> Non
     backbone.load_state_dict(donor.state_dict())
 
 
+def has_weights(name: str) -> bool:
+    """Whether the published weights are cached, or Hugging Face offers them."""
+    repository = _config(name).hf_hub_id or ""
+    if not isinstance(huggingface_hub.try_to_load_from_cache(repository, _FILE), str):
+        try:
+            _ask_for(repository)
+        except Exception:  # the client's network errors share no base class
+            return False
+    return True
+
+
 def pretrained_input(name: str) -> PretrainedInput:
     config = _config(name)
     size = config.input_size[-1]
@@ -238,6 +250,11 @@ def _create(spec: ModelSpec, config: PretrainedCfg, **options: Any) -> Any:
     return timm.create_model(name, num_classes=0, in_chans=spec.channels, **options)
 
 
+def _ask_for(repository: str) -> None:
+    """One request, where a download would retry a dead network for a long time."""
+    huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repository, _FILE), timeout=10)
+
+
 def _published_weights(name: str, config: PretrainedCfg) -> Path:
     """The file in Hugging Face's cache. The network is asked only if it is not there."""
     ways_on = (
@@ -246,15 +263,13 @@ def _published_weights(name: str, config: PretrainedCfg) -> Path:
     )
     if not config.hf_hub_id:
         raise UsageError(f"timm publishes no weights for {name}. Choose another model; {ways_on}")
-    repository, file = config.hf_hub_id, "model.safetensors"
+    repository, file = config.hf_hub_id, _FILE
     cached = huggingface_hub.try_to_load_from_cache(repository, file)
     if isinstance(cached, str):
         return Path(cached)
     note(f"Downloading the weights of {name}.")
     try:
-        # One request first: the download itself would retry a dead network for a long time.
-        url = huggingface_hub.hf_hub_url(repository, file)
-        huggingface_hub.get_hf_file_metadata(url, timeout=10)
+        _ask_for(repository)
         return Path(huggingface_hub.hf_hub_download(repository, file))
     except Exception as error:  # the client's network errors share no base class
         raise UsageError(

@@ -1,16 +1,36 @@
 """Reliability diagrams, and accuracy against the share of images kept."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from lowkey.audit.curve import stored_calibration
-from lowkey.audit.metrics import Outcomes, coverage, reliability
+from lowkey.audit.metrics import Outcomes, confidence_for, coverage, reliability
 from lowkey.report.blocks import Block, Chart, LeftOut, Table
 from lowkey.report.canvas import GREY, canvas, whole_numbers
-from lowkey.report.reading import NO_HELD_OUT, ShownRun, legend_of, scored
+from lowkey.report.reading import NO_HELD_OUT, HeldOut, ShownRun, legend_of, scored
 
 BINS = 25
+WANTED = (0.8, 0.9, 0.95, 0.98, 0.99)
+
+
+class Threshold(NamedTuple):
+    wanted: float
+    confidence: float
+    kept: float
+    accuracy: float
+
+
+def thresholds(shown_run: ShownRun, held_out: HeldOut) -> list[Threshold]:
+    """For each accuracy that abstaining can reach, the confidence to abstain below."""
+    found, val, result = [], shown_run.validation, held_out.scaled
+    for wanted in WANTED:
+        least = val and confidence_for(val.scaled.confidence, val.scaled.correct, wanted)
+        if isinstance(least, float) and least and (kept := result.confidence >= least).any():
+            shares = kept.double().mean(), result.correct[kept].double().mean()
+            found.append(Threshold(wanted, least, *map(float, shares)))
+    return found
 
 
 def confidence_blocks(shown_runs: Sequence[ShownRun]) -> Iterator[Block]:
@@ -24,6 +44,17 @@ def confidence_blocks(shown_runs: Sequence[ShownRun]) -> Iterator[Block]:
     yield _reliability(raw, "before", "The network's own softmax.")
     yield _reliability(scaled, "after", "What lowkey predict returns.")
     yield _coverage(scaled)
+    for shown_run, held_out in runs:
+        if found := thresholds(shown_run, held_out):
+            yield Table(
+                shown_run.titled("When to abstain"),
+                ["Accuracy wanted", "--min-confidence", "Images kept", "Accuracy on them"],
+                [
+                    [f"{t.wanted:.0%}", f"{t.confidence:g}", f"{t.kept:.0%}", f"{t.accuracy:.1%}"]
+                    for t in found
+                ],
+                f"Chosen on the validation images, and scored on the {held_out.name} images.",
+            )
     rows = []
     for shown_run, held_out in runs:
         before, after = held_out.raw.score(), held_out.scaled.score()

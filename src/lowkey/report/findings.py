@@ -1,43 +1,66 @@
 """The page's opening: how good the model is, whether to trust it, and what to look at next."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
+from lowkey.audit.gap import describe_gap
 from lowkey.audit.metrics import (
     ECE_BINS,
     Outcomes,
     accuracy_interval,
+    class_scores,
     reliability,
 )
+from lowkey.audit.priors import is_uneven
 from lowkey.console import counted
 from lowkey.report.blocks import Finding, Table
+from lowkey.report.confidence import thresholds
 from lowkey.report.privacy import without_folders
 from lowkey.report.reading import HeldOut, ShownRun, scored
 
 SURE = 0.9
 CLOSE_ENOUGH = 0.03  # an ECE below this matters to few uses
+FAR_OFF = 0.1
 FEW_IMAGES = 30
 GOOD, TRUST, NEXT = "How good is it?", "Can its confidence be trusted?", "What to look at next"
 
 
 def run_findings(shown_run: ShownRun) -> list[Finding]:
     held_out = shown_run.held_out
+    evaluate = "Score it on images from where it will be used: "
+    evaluate += shown_run.command("evaluate {run} NEW_DATA")
     if held_out is None:
-        return [
+        found = [
             Finding(GOOD, ["Not known: no images were held out from training."]),
             Finding(TRUST, ["Not known. No temperature could be fitted without held-out images."]),
-            Finding(
-                NEXT, ["Score it on new images with lowkey evaluate.", *_data_advice(shown_run)]
-            ),
+            Finding(NEXT, [evaluate, *_data_advice(shown_run)]),
         ]
-    advice = [*_worst_confusion(shown_run, held_out), *_data_advice(shown_run)]
-    return [
-        _quality(shown_run, held_out),
-        _trust(shown_run, held_out),
-        Finding(NEXT, advice or ["Try it on images from where it will be used: lowkey evaluate."]),
-    ]
+    else:
+        advice = [
+            *_worst_confusion(shown_run, held_out),
+            *_use_advice(shown_run, held_out),
+            *_data_advice(shown_run),
+        ]
+        found = [
+            _quality(shown_run, held_out),
+            _trust(shown_run, held_out),
+            Finding(NEXT, [*advice, evaluate]),
+        ]
+    # The gap is beside the score already.
+    warnings = [w["message"] for w in shown_run.summary.get("warnings", []) if w["code"] != "gap"]
+    return found + [Finding("Warnings", without_folders(warnings))] * bool(warnings)
+
+
+def _is_uneven(shown_run: ShownRun, held_out: HeldOut) -> bool:
+    counts = held_out.labels.bincount().tolist()
+    return is_uneven(shown_run.summary.get("class_counts", counts)) or is_uneven(counts)
+
+
+def _stored_scores(shown_run: ShownRun, held_out: HeldOut) -> Mapping[str, Any]:
+    return shown_run.summary["test" if held_out.split == "test" else "val"] or {}
 
 
 def _label_doubt(shown_run: ShownRun, held_out: HeldOut) -> str:
@@ -54,7 +77,9 @@ def _label_doubt(shown_run: ShownRun, held_out: HeldOut) -> str:
 
 def _quality(shown_run: ShownRun, held_out: HeldOut) -> Finding:
     count, right = len(held_out.labels), int(held_out.scaled.correct.sum())
-    low, high = accuracy_interval(right / count, count)
+    stored = _stored_scores(shown_run, held_out)
+    # Related images are right or wrong together, and so say less than their number.
+    low, high = accuracy_interval(right / count, stored.get("groups", count))
     doubt = _label_doubt(shown_run, held_out)
     verb = "agrees with the label on" if doubt else "is right on"
     commonest = int(held_out.labels.bincount().max()) / count
@@ -67,12 +92,29 @@ def _quality(shown_run: ShownRun, held_out: HeldOut) -> Finding:
         sentences.append("These images do not show that it does better than that.")
     if doubt:
         sentences.append(f"{doubt}. Wrong labels make a good model look worse than it is.")
+    if gap := describe_gap(shown_run.summary["val"], shown_run.summary["test"]):
+        is_injected = shown_run.config.data.label_noise != "off"
+        sentences += [] if is_injected else [gap]
     if held_out.split == "val":
         sentences.append("There was no test split.")
         if shown_run.summary["mode"] == "head" or shown_run.config.train.select == "best":
             sentences.append("These images also helped to choose the model, which flatters it.")
     unit = "agreement with the labels" if doubt else f"{held_out.name} accuracy"
-    return Finding(GOOD, sentences, f"{right / count:.1%}", unit)
+    if choice := shown_run.summary.get("choice"):
+        sentences.append(choice)
+    if not _is_uneven(shown_run, held_out):
+        return Finding(GOOD, sentences, f"{right / count:.1%}", unit)
+    each = class_scores(held_out.scaled.predicted, held_out.labels, len(shown_run.classes))
+    weakest = int(each.recall.nan_to_num(2).argmin())
+    images, recall = int(each.images[weakest]), float(each.recall[weakest])
+    lead = (
+        "The classes are uneven, so this figure counts each alike. It finds "
+        f"{recall * images:,.0f} of {counted(images, 'image')} of “{shown_run.classes[weakest]}”"
+    )
+    if recall:
+        lead += f", and {each.precision[weakest]:.0%} of what it calls that is."
+    lead = lead.removesuffix(".") + "."
+    return Finding(GOOD, [lead, *sentences], f"{each.recall.nanmean():.1%}", f"balanced {unit}")
 
 
 def _trust(shown_run: ShownRun, held_out: HeldOut) -> Finding:
@@ -88,10 +130,11 @@ def _trust(shown_run: ShownRun, held_out: HeldOut) -> Finding:
         verdict = "Yes, on images like these."
     elif ece <= chance:
         verdict = "As far as these images show."
-    elif abs(confidence - accuracy) < ece / 2:
-        verdict = "Only roughly: it is too sure of some images and too unsure of others."
     else:
-        verdict = f"Only roughly: it is too {'sure' if confidence > accuracy else 'unsure'}."
+        fault = "sure" if confidence > accuracy else "unsure"
+        if abs(confidence - accuracy) < ece / 2:
+            fault = "sure of some images and too unsure of others"
+        verdict = f"{'No' if ece > FAR_OFF else 'Only roughly'}: it is too {fault}."
     sentences = [
         verdict,
         f"Its mean confidence is {confidence:.1%}, for a score of {accuracy:.1%}.",
@@ -104,7 +147,9 @@ def _trust(shown_run: ShownRun, held_out: HeldOut) -> Finding:
             f"and matches the label on {int(sure.sum()):,} of them."
         )
     if held_out.split == "val" and shown_run.summary["temperature"] != 1:
-        sentences.append("Its temperature was fitted on these same images.")
+        sentences.append("These same images helped to set its temperature.")
+    if strange := _stored_scores(shown_run, held_out).get("unfamiliar"):
+        sentences.append(f"It flags {counted(strange, 'image')} as unlike its training images.")
     return Finding(TRUST, sentences, f"{100 * ece:.1f} points", "calibration error (ECE)")
 
 
@@ -136,6 +181,27 @@ def _worst_confusion(shown_run: ShownRun, held_out: HeldOut) -> list[str]:
     return sentences
 
 
+def _use_advice(shown_run: ShownRun, held_out: HeldOut) -> list[str]:
+    sentences, stored = [], _stored_scores(shown_run, held_out)
+    would = stored.get("with_balanced_priors")
+    if would and _is_uneven(shown_run, held_out):
+        sentence = (
+            f"With every class taken as equally likely, balanced accuracy is "
+            f"{would['balanced_accuracy']:.1%} and accuracy {would['accuracy']:.1%}"
+        )
+        command = shown_run.command("predict {run} IMAGES --priors balanced")
+        helps = would["balanced_accuracy"] > stored["balanced_accuracy"]
+        sentences.append(f"{sentence}: {command}" if helps else f"{sentence}, which is no better.")
+    if found := thresholds(shown_run, held_out):
+        best = min(found, key=lambda threshold: abs(threshold.wanted - 0.95))
+        sentences.append(
+            f"Answering only where it is {best.confidence:.0%} sure keeps {best.kept:.0%} of the "
+            f"images, and scores {best.accuracy:.1%} on them: "
+            + shown_run.command(f"predict {{run}} IMAGES --min-confidence {best.confidence:g}")
+        )
+    return sentences
+
+
 def _data_advice(shown_run: ShownRun) -> list[str]:
     sentences = []
     if count := shown_run.summary["suspect_count"]:
@@ -143,9 +209,8 @@ def _data_advice(shown_run: ShownRun) -> list[str]:
             f"Check {counted(count, 'training label')} that may be wrong: suspects.csv."
         )
     if count := len(shown_run.summary["skipped"]):
-        sentences.append(f"{counted(count, 'file')} could not be used: lowkey inspect says why.")
-    warnings = [w for w in shown_run.summary.get("warnings", []) if w["code"] != "skipped"]
-    sentences += [without_folders(warning["message"]) for warning in warnings]
+        command = shown_run.command("inspect {data}")
+        sentences.append(f"{counted(count, 'file')} could not be used. To see why: {command}")
     return sentences
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from lowkey.audit.metrics import Outcomes, outcomes
 from lowkey.config.settings import stored_config
 from lowkey.diagnostics.outputs import output_statistics
-from lowkey.errors import UsageError, resume_command
+from lowkey.errors import UsageError, quoted, resume_command
 from lowkey.report.canvas import COLOURS, Legend, series
 from lowkey.report.privacy import from_home, without_folders
 from lowkey.runs.exhibits import load_exhibits
@@ -59,16 +59,32 @@ class ShownRun:
 
     @cached_property
     def held_out(self) -> HeldOut | None:
-        for split in ("test", "val"):
-            found = self.run.predictions(split)
-            if found is not None and len(found.labels):
-                logits, labels = found.logits, found.labels
-                size = output_statistics(logits, labels)["mean_abs_output"]
-                scaled = outcomes(logits, labels, calibrate=self.run.calibrated)
-                return HeldOut(
-                    split, list(found.names), labels, outcomes(logits, labels), scaled, size
-                )
-        return None
+        return self._scored("test") or self.validation
+
+    @cached_property
+    def validation(self) -> HeldOut | None:
+        return self._scored("val")
+
+    def _scored(self, split: str) -> HeldOut | None:
+        found = self.run.predictions(split)
+        if found is None or not len(found.labels):
+            return None
+        logits, labels = found.logits, found.labels
+        size = output_statistics(logits, labels)["mean_abs_output"]
+        scaled = outcomes(logits, labels, calibrate=self.run.calibrated)
+        return HeldOut(split, list(found.names), labels, outcomes(logits, labels), scaled, size)
+
+    def command(self, template: str) -> str:
+        """A command, with {run} and {data} filled in where that gives no folder away."""
+
+        def shown(place: str, otherwise: str) -> str:
+            path, here = Path(place), Path.cwd()
+            if path.is_absolute():
+                place = str(path.relative_to(here)) if path.is_relative_to(here) else ""
+            return quoted(f"./{place}" if place.startswith("-") else place) if place else otherwise
+
+        run, data = str(self.run.path.resolve()), self.config.data.source
+        return "lowkey " + template.format(run=shown(run, "RUN"), data=shown(data, "DATA"))
 
     def titled(self, title: str) -> str:
         return title if self.alone else f"{title}: {self.label}"

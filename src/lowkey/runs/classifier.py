@@ -1,15 +1,16 @@
 """A trained model with its classes, its preprocessing and its calibration."""
 
 import copy
+import math
 import operator
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, nullcontext
-from dataclasses import asdict, dataclass
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import safetensors.torch
@@ -20,13 +21,17 @@ from torch import Tensor, nn
 from lowkey.accelerate.inference import fast_linear_layers, fold_norms, map_batches
 from lowkey.accelerate.memory import halving, images_that_fit
 from lowkey.audit.curve import Curve, calibrated, stored_calibration
-from lowkey.audit.metrics import outcomes, score
+from lowkey.audit.familiarity import Familiar
+from lowkey.audit.metrics import class_scores, outcomes, score
+from lowkey.audit.priors import prior_shift
 from lowkey.augment.pipeline import normalize
+from lowkey.console import note
 from lowkey.data.decoding import Picture, UnreadableImageError, decode_batches
 from lowkey.data.images import ImageSet
 from lowkey.data.listing import SPLIT_WORDS, some
-from lowkey.data.loading import load_images
-from lowkey.data.sources import open_source
+from lowkey.data.loading import Dataset, load_images
+from lowkey.data.related import with_related
+from lowkey.data.sources import Source, open_source
 from lowkey.data.view import View
 from lowkey.devices import inference_batch_size, keeping_freed_memory, pick_device
 from lowkey.diagnostics.layers import convolutions
@@ -36,12 +41,20 @@ from lowkey.models.custom import Factory, factory_for
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
 from lowkey.runs import records
-from lowkey.runs.folder import MODEL, WEIGHTS, Run
+from lowkey.runs.folder import FAMILIAR, MODEL, WEIGHTS, Run
 
 T = TypeVar("T")
 R = TypeVar("R")
+Pictures = Iterable[Picture] | str | os.PathLike[str] | Image.Image
 
 SMALL_PIXELS = 64 * 64
+
+_read = threading.local()  # what a last layer has read; batches run in several threads
+
+
+class Answer(NamedTuple):
+    probabilities: Tensor
+    unfamiliarity: float | None  # above 1 for an image unlike the training images
 
 
 @dataclass(eq=False, repr=False)
@@ -56,6 +69,9 @@ class Classifier:
     device: torch.device
     temperature: float = 1.0
     curve: Curve | None = None
+    shares: list[float] | None = None  # of the classes in training. Formats 1 and 2 lack them.
+    familiar: Familiar | None = None  # likewise, as does a network without a linear classifier
+    shift: list[float] | None = None  # of the calibrated logits, for other priors
 
     def __repr__(self) -> str:
         return f"<Classifier {self.spec.name}, {len(self.classes)} classes, in {self.path}>"
@@ -64,29 +80,39 @@ class Classifier:
     def summary(self) -> records.Summary:
         return Run(self.path).summary
 
-    def predict(self, inputs: Iterable[Picture] | str | os.PathLike[str] | Image.Image) -> Tensor:
+    def predict(self, inputs: Pictures) -> Tensor:
         """Calibrated probabilities on the CPU: a row for each path, PIL image, array or tensor.
 
         An unreadable input raises `UnreadableImageError`.
         """
-        items: list[Any] = [inputs] if self._is_one_picture(inputs) else list(inputs)  # type: ignore[arg-type]
-        rows = []
-        with keeping_freed_memory() if len(items) > self.batch_size else nullcontext():
-            for index, result in enumerate(self.predict_each(items)):
-                if isinstance(result, str):
-                    item = items[index]
-                    name = item if isinstance(item, str | os.PathLike) else f"input {index}"
-                    raise UnreadableImageError(f"Cannot read {name}: {result}.")
-                rows.append(result)
+        rows = [answer.probabilities for answer in self._answers(inputs)]
         return torch.stack(rows) if rows else torch.empty(0, len(self.classes))
 
-    def predict_each(self, inputs: Iterable[Picture]) -> Iterator[Tensor | str]:
-        """For each input in turn, its probabilities, or the reason why it cannot be read."""
-        model = self._folded
+    def unfamiliarity(self, inputs: Pictures) -> Tensor:
+        """A score for each input, which is above 1 for one unlike the training images."""
+        if self.familiar is None:
+            raise UsageError(f"{self.path} keeps no features of its training images.")
+        return torch.tensor([answer.unfamiliarity for answer in self._answers(inputs)])
 
-        def answers(decoded: tuple[Tensor, list[str | None]]) -> list[Tensor | str]:
+    def with_priors(self, priors: str) -> "Classifier":
+        """The same model, where classes are mixed as in `data`, `balanced` or `CLASS=SHARE,...`."""
+        if priors == "data":
+            return replace(self, shift=None)
+        if self.shares is None:
+            raise UsageError(f"{self.path} does not record its mix of classes. Train it again.")
+        return replace(self, shift=prior_shift(priors, self.classes, self.shares))
+
+    def predict_each(self, inputs: Iterable[Picture]) -> Iterator[Answer | str]:
+        """For each input in turn, its answer, or the reason why it cannot be read."""
+        both = partial(self._forward_with_features, self._folded)
+
+        def answers(decoded: tuple[Tensor, list[str | None]]) -> list[Answer | str]:
             batch, errors = decoded
-            rows = iter(self.calibrated(self._forward(model, batch).cpu()).softmax(1))
+            logits, features = both(batch)
+            scores: list[Any] = [None] * len(logits)
+            if self.familiar and features is not None:
+                scores = self.familiar.unfamiliarity(features).tolist()
+            rows = map(Answer, self.calibrated(logits).softmax(1), scores)
             return [next(rows) if error is None else error for error in errors]
 
         batches = decode_batches(inputs, self.view, self.batch_size)
@@ -105,19 +131,35 @@ class Classifier:
         else:
             split = next(name for name in ("test", "val", "train") if name in source.splits)
         dataset = load_images(source, self.view, splits=[split]).with_classes(self.classes)
+        dataset = self._beside_training(dataset, source)
         dataset.print_warnings()
-        images = dataset.splits[split]
+        images = dataset.splits[split].subset(dataset.fair_rows(split))
         with keeping_freed_memory():
             scores = self.score(self.logits(images), images.labels)
+        scores["leaked"] = int(dataset.leaked(split).sum())
+        trained = Run(self.path).trained_digests
+        if trained is not None and (seen := int(np.isin(images.digests, trained).sum())):
+            note(f"The model trained on {seen:,} of these images, which flatters their score.")
+            scores["leaked"] = max(scores["leaked"], seen)
         return {"split": split if source.is_split else "all", **scores, "skipped": dataset.skipped}
 
-    def score(self, logits: Tensor, labels: Tensor) -> dict[str, float]:
-        before = {"uncalibrated_ece": score(logits, labels)["ece"]}
-        return outcomes(logits, labels, calibrate=self.calibrated).score() | before
+    def score(self, logits: Tensor, labels: Tensor) -> dict[str, Any]:
+        result = outcomes(logits, labels, calibrate=self.calibrated)
+        each = class_scores(result.predicted, labels, len(self.classes))
+        columns = ([None if math.isnan(x) else x for x in v.tolist()] for v in each[:3])
+        return result.score() | {
+            "uncalibrated_ece": score(logits, labels)["ece"],
+            "balanced_accuracy": each.recall.nanmean().item(),
+            "classes": {
+                name: {"recall": recall, "precision": precision, "count": count}
+                for name, count, precision, recall in zip(self.classes, *columns, strict=True)
+            },
+        }
 
     def calibrated(self, logits: Tensor) -> Tensor:
         """From the model's logits to those whose softmax `predict` returns."""
-        return calibrated(logits, self.temperature, self.curve)
+        logits = calibrated(logits, self.temperature, self.curve)
+        return logits if self.shift is None else logits + logits.new_tensor(self.shift)
 
     @property
     def calibration(self) -> dict[str, Any]:
@@ -136,20 +178,8 @@ class Classifier:
 
     def logits_and_features(self, images: ImageSet) -> tuple[Tensor, Tensor | None]:
         """Also what the last layer reads, if that is a linear classifier."""
-        read = threading.local()  # batches run in several threads
-
-        def both(pixels: Tensor) -> tuple[Tensor, Tensor | None]:
-            read.parts = []
-            logits = self._forward(self._folded, pixels).cpu()
-            is_one_each = sum(map(len, read.parts)) == len(pixels)
-            return logits, torch.cat(read.parts).cpu() if is_one_each else None
-
-        layers = [m for m in self._folded.modules() if isinstance(m, nn.Linear)]
-        with ExitStack() as hooks:
-            if layers and layers[-1].out_features == len(self.classes):
-                hook = layers[-1].register_forward_pre_hook(lambda _, x: read.parts.append(x[0]))
-                hooks.enter_context(hook)
-            parts = list(self._map(both, images.batches(self.batch_size), len(images)))
+        both = partial(self._forward_with_features, self._folded)
+        parts = self._map(both, images.batches(self.batch_size), len(images))
         logits, features = zip(*parts, strict=True)
         return torch.cat(logits), None if any(f is None for f in features) else torch.cat(features)
 
@@ -174,8 +204,46 @@ class Classifier:
             "mean": self.mean,
             "std": self.std,
             **self.calibration,
+            **({"shares": self.shares} if self.shares else {}),
         }
+        if self.familiar:
+            stored = {"bank": self.familiar.bank.bfloat16(), "limit": self.familiar.limit}
+            write_bytes(self.path / FAMILIAR, safetensors.torch.save(stored))
         write_json(self.path / MODEL, description)
+
+    def _answers(self, inputs: Pictures) -> Iterator[Answer]:
+        items: list[Any] = [inputs] if self._is_one_picture(inputs) else list(inputs)  # type: ignore[arg-type]
+        with keeping_freed_memory() if len(items) > self.batch_size else nullcontext():
+            for index, result in enumerate(self.predict_each(items)):
+                if isinstance(result, str):
+                    item = items[index]
+                    name = item if isinstance(item, str | os.PathLike) else f"input {index}"
+                    raise UnreadableImageError(f"Cannot read {name}: {result}.")
+                yield result
+
+    def _beside_training(self, dataset: Dataset, source: Source) -> Dataset:
+        """With the run's own training split, if the data has it, so that copies are left out."""
+        run = Run(self.path)
+        has_both = "train" in source.splits and "train" not in dataset.splits
+        if not has_both or run.summary.get("scores_leaks", True):
+            return dataset
+        train, trained = (
+            load_images(source, self.view, splits=["train"]).splits,
+            run.trained_digests,
+        )
+        if trained is None or not np.isin(train["train"].digests, trained).any():
+            return dataset
+        return with_related(replace(dataset, splits=train | dataset.splits))
+
+    def _forward_with_features(
+        self, model: nn.Module, pixels: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        parts: list[Tensor] = []
+        _read.parts = parts
+        logits = self._forward(model, pixels).cpu()
+        del _read.parts
+        is_one_each = all(part.ndim == 2 for part in parts) and sum(map(len, parts)) == len(pixels)
+        return logits, torch.cat(parts).cpu() if parts and is_one_each else None
 
     def _is_one_picture(self, inputs: object) -> bool:
         if not isinstance(inputs, np.ndarray | Tensor):
@@ -187,7 +255,10 @@ class Classifier:
 
     @cached_property
     def _folded(self) -> nn.Module:
-        return fold_norms(copy.deepcopy(self.model).eval())
+        model = fold_norms(copy.deepcopy(self.model).eval())
+        if layer := linear_classifier(model, len(self.classes)):
+            layer.register_forward_pre_hook(_keep_features)
+        return model
 
     @cached_property
     def batch_size(self) -> int:
@@ -221,6 +292,16 @@ class Classifier:
             return halving(lambda part: model(self.normalize(part)), pixels)
 
 
+def linear_classifier(model: nn.Module, classes: int) -> nn.Linear | None:
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    return layers[-1] if layers and layers[-1].out_features == classes else None
+
+
+def _keep_features(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    if hasattr(_read, "parts"):
+        _read.parts.append(inputs[0])
+
+
 def load(
     path: Path | str, device: str | torch.device = "auto", model: str | Factory | None = None
 ) -> Classifier:
@@ -245,5 +326,13 @@ def load(
     pixels = saved["view"], saved["mean"], saved["std"]
     calibration = stored_calibration(saved)
     return Classifier(
-        network.to(target), spec, saved["classes"], *pixels, run.path, target, *calibration
+        network.to(target),
+        spec,
+        saved["classes"],
+        *pixels,
+        run.path,
+        target,
+        *calibration,
+        saved.get("shares"),
+        run.familiar,
     )

@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import warnings
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from lowkey.data.view import View
 from lowkey.errors import UsageError, require_extra, unknown
 from lowkey.files import replacing
-from lowkey.runs.classifier import Classifier
+from lowkey.runs.classifier import Classifier, linear_classifier
 
 ONNX_MAX_BYTES = 2**31 - 2**24  # a protocol buffer's limit, less room for the graph
 
@@ -45,17 +46,21 @@ def _metadata(classifier: Classifier) -> dict[str, str]:
     """Both formats hold text only, so each value is JSON."""
     view, spec, licence = classifier.view, classifier.spec, None
     preprocessing = {**asdict(view), "mean": list(classifier.mean), "std": list(classifier.std)}
+    # Code that knows only bicubic centre crops must fail, where it would make wrong pixels.
     if view != View(*view.shape, view.crop):
-        # Code that knows only bicubic centre crops then fails, where it would make wrong pixels.
         preprocessing["crop_pct"] = preprocessing.pop("crop")
     if spec.normalized_head:  # so the backbone is a pretrained one
         from lowkey.models.pretrained import weights_licence
 
         licence = weights_licence(spec.name)
+    # So must code that would leave out the shift.
+    calibration = classifier.calibration
+    if classifier.shift:
+        calibration["temperature"] = {"divide": classifier.temperature, "add": classifier.shift}
     facts = {
         "classes": list(classifier.classes),
         "preprocessing": preprocessing,
-        **classifier.calibration,
+        **calibration,
         "model": asdict(spec),
         "license": licence,
     }
@@ -74,11 +79,19 @@ class _PixelsToProbabilities(nn.Module):
         self.model = copy.deepcopy(classifier.model).cpu()
         self.mean = nn.Buffer(255 * torch.tensor(classifier.mean))
         self.std = nn.Buffer(255 * torch.tensor(classifier.std))
-        self.calibrated = classifier.calibrated
+        self.calibrated, self.familiar = classifier.calibrated, classifier.familiar
+        self.classes = len(classifier.classes)
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         images = ((pixels.float() - self.mean) / self.std).permute(0, 3, 1, 2)
-        return self.calibrated(self.model(images)).softmax(1)
+        read: list[Tensor] = []
+        with ExitStack() as hooks:
+            if layer := linear_classifier(self.model, self.classes):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, x: read.append(x[0])))
+            probabilities = self.calibrated(self.model(images)).softmax(1)
+        if self.familiar is None:
+            return (probabilities,)
+        return probabilities, self.familiar.unfamiliarity(read[0])
 
 
 def _write_onnx(classifier: Classifier, path: Path) -> None:
@@ -97,7 +110,7 @@ def _write_onnx(classifier: Classifier, path: Path) -> None:
                 _PixelsToProbabilities(classifier).eval(),
                 (example,),
                 input_names=["pixels"],
-                output_names=["probabilities"],
+                output_names=["probabilities", *(["unfamiliarity"] if classifier.familiar else [])],
                 dynamic_shapes=({0: "batch"},),
                 dynamo=True,
                 verbose=False,

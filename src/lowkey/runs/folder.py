@@ -20,6 +20,7 @@ import tomli_w
 from torch import Tensor
 
 from lowkey.audit.curve import calibrated, stored_calibration
+from lowkey.audit.familiarity import Familiar
 from lowkey.errors import UsageError, resume_command
 from lowkey.files import unescaped, write_bytes, write_text
 from lowkey.runs import records
@@ -33,6 +34,7 @@ METRICS = "metrics.jsonl"
 WEIGHTS = "model.safetensors"
 MODEL = "model.json"
 TRAINED = "trained.safetensors"
+FAMILIAR = "familiar.safetensors"
 GROUPS = "groups.safetensors"
 SUSPECTS = "suspects.csv"
 SUMMARY = "summary.json"  # written last
@@ -97,6 +99,16 @@ class Run:
         if not (self.path / TRAINED).exists():
             return None
         return self.read(TRAINED, lambda path: safetensors.numpy.load_file(path)["digests"])
+
+    @property
+    def familiar(self) -> Familiar | None:
+        def parse(path: Path) -> Familiar:
+            stored = safetensors.torch.load_file(path)
+            if {name: t.ndim for name, t in stored.items()} != {"bank": 2, "limit": 0}:
+                raise ValueError("it needs a bank and a limit")
+            return Familiar(stored["bank"].float(), stored["limit"])
+
+        return self.read(FAMILIAR, parse) if (self.path / FAMILIAR).exists() else None
 
     @property
     def suspects(self) -> list[dict[str, str]]:
@@ -174,6 +186,12 @@ def new_folder(name: str, out: os.PathLike[str] | str | None = None) -> Path:
                     continue
     assert out is not None
     folder = Path(out).expanduser()
+    check_unused(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def check_unused(folder: Path) -> None:
     if folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
         advice = "Choose another --out"
         if (folder / CONFIG).exists() and not (folder / SUMMARY).exists():
@@ -181,8 +199,6 @@ def new_folder(name: str, out: os.PathLike[str] | str | None = None) -> Path:
         else:
             advice += "."
         raise UsageError(f"{folder} exists already, and lowkey never overwrites. {advice}")
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 def discard_if_idle(folder: Path) -> None:
@@ -243,6 +259,8 @@ def _description(path: Path) -> records.Model:
     spec, view = saved["spec"], saved["view"]
     if len(saved["classes"]) != spec.classes:
         raise ValueError(f"classes must be {spec.classes} names")
+    if len(saved.get("shares", saved["classes"])) != spec.classes:
+        raise ValueError("shares need a number for each class")
     if view.shape != (*spec.image_size, spec.channels) or not 0 < view.crop <= 1:
         raise ValueError("the view does not fit the network")
     if {len(saved["mean"]), len(saved["std"])} - {1, view.channels}:

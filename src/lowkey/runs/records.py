@@ -12,6 +12,7 @@ from lowkey.models.network import ModelSpec
 
 T = TypeVar("T")
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Index = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -58,6 +59,7 @@ class Model(StoredCalibration):
     view: View
     mean: tuple[float, ...]
     std: tuple[Positive, ...]
+    shares: NotRequired[list[Share]]  # the mix of classes that the probabilities assume
 
 
 class Scores(TypedDict):
@@ -69,8 +71,25 @@ class Scores(TypedDict):
     count: int
 
 
+class ClassScores(TypedDict):
+    recall: float | None
+    precision: float | None
+    count: int
+
+
+class Accuracies(TypedDict):
+    accuracy: float
+    balanced_accuracy: float
+
+
 class CalibratedScores(Scores):
     uncalibrated_ece: float
+    balanced_accuracy: NotRequired[float]
+    classes: NotRequired[dict[str, ClassScores]]
+    with_balanced_priors: NotRequired[Accuracies]
+    groups: NotRequired[int]
+    leaked: NotRequired[int]
+    unfamiliar: NotRequired[int]
 
 
 class Outputs(TypedDict):
@@ -152,6 +171,10 @@ class Summary(Versioned, StoredCalibration):
     precision: NotRequired[str]
     step: NotRequired[StepForm | None]
     warnings: NotRequired[list[Notice]]
+    class_counts: NotRequired[list[int]]
+    choice: NotRequired[str]
+    mirrored: NotRequired[bool]
+    scores_leaks: NotRequired[bool]
 
 
 class Histogram(TypedDict):

@@ -3,15 +3,17 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
+from lowkey.audit.calibration import calibrated_likelihood
 from lowkey.audit.evidence import Evidence, Scored
-from lowkey.audit.probe import are_better
 from lowkey.audit.suspects import TrainingDynamics
 from lowkey.data.images import ImageSet
 from lowkey.data.related import groups_by_features
+from lowkey.data.splits import balanced_sample
 from lowkey.models.quicknet import Whitening
 from lowkey.runs.classifier import Classifier
 from lowkey.runs.folder import lasting_groups
@@ -24,6 +26,8 @@ from lowkey.training.loop import Loop
 from lowkey.training.plan import Plan
 from lowkey.training.world import World
 
+TRIAL_IMAGES = 1500
+KNOWN_IMAGES = 2000  # whose features a model keeps, to tell what is unfamiliar
 WHITENING_PIXELS = 500_000  # far more than a 12×12 covariance needs, and still read at once
 
 
@@ -92,10 +96,27 @@ def study_features(classifier: Classifier, plan: Plan, world: World) -> tuple[Cl
         plan = replace(plan, dataset=dataset, splits=plan.split(dataset))
     if blocks:
         features = _features(classifier, plan.splits.train, dtype)
-        if not are_better(plan.splits.train, features, than=features[:, : model.final_width]):
+        kinds = features[:, : model.final_width], features
+        final, pooled = (trial_likelihood(plan.splits.train, kind) for kind in kinds)
+        if final >= pooled:
             model.pool_blocks(())
         plan = replace(plan, spec=replace(plan.spec, pooled_blocks=model.pooled_blocks))
     return replace(classifier, model=model.to(classifier.device), spec=plan.spec), plan
+
+
+def trial_likelihood(train: ImageSet, features: Tensor) -> float:
+    """Of the labels out of fold, under a plain head on a sample of the images."""
+    from lowkey.models.pretrained import NormalizedHead
+
+    rows = balanced_sample(train.labels, TRIAL_IMAGES)
+    labels, centred = train.labels[rows], features[rows] - features[rows].mean(0)
+    if len(rows) < centred.shape[1]:  # fewer coordinates keep the same distances
+        centred = torch.linalg.qr(centred.T, mode="r").R.T
+    model = SimpleNamespace(head=NormalizedHead(centred.shape[1], int(train.labels.max()) + 1))
+    head = fit_head(model, centred, labels, train.groups[rows], betas=(0.0,))
+    if not head.judged.any():
+        return 0.0
+    return calibrated_likelihood(head.out_of_fold_logits[head.judged], labels[head.judged])
 
 
 def _features(classifier: Classifier, images: ImageSet, dtype: torch.dtype) -> Tensor:
@@ -171,4 +192,10 @@ def fit_epochs(classifier: Classifier, plan: Plan, context: Context, head: Fit |
 def held_out_evidence(fit: Fit, plan: Plan) -> Evidence:
     splits = plan.splits
     val, test = (fit.score(images) if images else None for images in (splits.val, splits.test))
-    return Evidence(splits.train, val, test, fit.out_of_fold, fit.dynamics, plan.mode)
+    rows, folds = balanced_sample(splits.train.labels, KNOWN_IMAGES), fit.out_of_fold
+    images = splits.train.subset(rows)
+    if plan.mode == "head" and folds and folds.features is not None:
+        known = Scored(images, folds.logits[rows], folds.features[rows])
+    else:
+        known = fit.score(images)
+    return Evidence(splits.train, val, test, folds, fit.dynamics, plan.mode, known)

@@ -17,7 +17,13 @@ from lowkey.models import custom
 class Inputs:
     """Keeps the decoded images from one run to the next. `factories` are by the model's name."""
 
-    def __init__(self, source: Source, factories: Mapping[str, custom.Factory] | None = None):
+    def __init__(
+        self,
+        source: Source,
+        factories: Mapping[str, custom.Factory] | None = None,
+        choice: str = "",
+    ):
+        self.choice = choice  # why the recipe was chosen, if a trial did that
         self.source, self.factories = source, {} if factories is None else factories
         self._loaded: dict[tuple[object, ...], Dataset] = {}
 

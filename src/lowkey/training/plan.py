@@ -21,7 +21,7 @@ from lowkey.config.schema import (
 )
 from lowkey.config.settings import Settings, flatten
 from lowkey.data.loading import Dataset
-from lowkey.data.splits import Splits, check_trainable, make_splits
+from lowkey.data.splits import Splits, check_not_blank, check_trainable, make_splits
 from lowkey.decay import auto_beta
 from lowkey.devices import has_wrong_bfloat16_gradients, pick_device, pick_dtype
 from lowkey.errors import InapplicableError
@@ -54,6 +54,7 @@ class Plan:
     folder: Path
     settings: Settings  # to be recorded, and compared when the run goes on
     data_name: str
+    choice: str  # why this recipe, if a trial chose it
     dataset: Dataset
     splits: Splits
     split: Callable[[Dataset], Splits]  # made them, and can again once more groups are known
@@ -83,6 +84,7 @@ def resolve(config: Config, inputs: Inputs, folder: Path) -> Plan:
     """Load and split the data, and settle the network, the device, the precision and strengths."""
     model, dataset = config.model, inputs.dataset(config)
     check_trainable(dataset)
+    check_not_blank(dataset.splits["train"])
     view, factory = dataset.view, inputs.factories.get(model.name)
     spec = ModelSpec(
         model.name,
@@ -127,6 +129,7 @@ def resolve(config: Config, inputs: Inputs, folder: Path) -> Plan:
         folder=folder,
         settings=flatten(config),
         data_name=inputs.source.name,
+        choice=inputs.choice,
         dataset=dataset,
         splits=split(dataset),
         split=split,

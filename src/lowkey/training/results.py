@@ -1,14 +1,15 @@
 """Scoring a fitted classifier, and writing the files of a finished run."""
 
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
 from lowkey.audit.evidence import Evidence, Scored
+from lowkey.audit.gap import describe_gap
 from lowkey.audit.suspects import Suspects
 from lowkey.audit.verdict import Verdict
-from lowkey.console import Notice
+from lowkey.console import Notice, warn
 from lowkey.data.images import ImageSet
 from lowkey.files import replacing, write_csv, write_json
 from lowkey.runs import records
@@ -28,19 +29,33 @@ from lowkey.training.plan import Plan
 
 
 def write_results(
-    plan: Plan, fit: Fit, evidence: Evidence, verdict: Verdict, warnings: list[Notice]
+    plan: Plan, fit: Fit, evidence: Evidence, verdict: Verdict, warnings: list[Notice], label: str
 ) -> None:
     """The summary comes last, since it marks the run as finished."""
     folder, dataset, train = plan.folder, plan.dataset, evidence.train
     temperature = verdict.calibration.temperature
-    classifier = replace(fit.classifier, temperature=temperature, curve=verdict.curve)
+    counts = train.labels.bincount(minlength=len(dataset.classes))
+    classifier = replace(
+        fit.classifier,
+        temperature=temperature,
+        curve=verdict.curve,
+        familiar=verdict.familiar,
+        shares=(counts.double() / len(train)).tolist(),
+    )
     classifier.save()
 
     def scores(split: str, scored: Scored | None) -> records.CalibratedScores | None:
         if scored is None:
             return None
         Predictions(scored.logits, scored.images.labels, scored.images.names).save(folder, split)
-        return cast(records.CalibratedScores, classifier.score(scored.logits, scored.images.labels))
+        leaked = int(dataset.leaked(split).sum()) if split in dataset.splits else 0
+        return cast(records.CalibratedScores, _scores(classifier, scored) | {"leaked": leaked})
+
+    val, test = scores("val", evidence.validation), scores("test", evidence.test)
+    # Injected noise is in the validation labels alone.
+    if plan.settings["data.label_noise"] == "off" and (gap := describe_gap(val, test)):
+        warn("gap", gap, label)
+        warnings = [*warnings, Notice(code="gap", message=gap)]
 
     save_exhibits(classifier, evidence.test or evidence.validation, train, verdict.suspects)
     _write_suspects(classifier, verdict.suspects, train)
@@ -55,8 +70,8 @@ def write_results(
         model=plan.spec.name,
         mode=plan.mode,
         parameters=sum(parameter.numel() for parameter in classifier.model.parameters()),
-        val=scores("val", evidence.validation),
-        test=scores("test", evidence.test),
+        val=val,
+        test=test,
         temperature=temperature,
         curve=classifier.calibration["curve"],
         noise_rate=verdict.calibration.noise_rate,
@@ -73,9 +88,26 @@ def write_results(
         train_seconds=fit.seconds,
         skipped=dataset.skipped,
         warnings=warnings,
+        class_counts=counts.tolist(),
+        choice=plan.choice,
+        mirrored=plan.training.augment.flip != "off",
+        scores_leaks=dataset.scores_leaks,
     )
     write_json(folder / SUMMARY, summary)
     (folder / PREVIOUS).unlink(missing_ok=True)
+
+
+def _scores(classifier: Classifier, scored: Scored) -> dict[str, Any]:
+    logits, images = scored.logits, scored.images
+    balanced = classifier.with_priors("balanced").score(logits, images.labels)
+    scores = classifier.score(logits, images.labels) | {
+        "with_balanced_priors": {key: balanced[key] for key in ("accuracy", "balanced_accuracy")},
+        "groups": len(images.groups.unique()),
+    }
+    if classifier.familiar and scored.features is not None and scored.judged is None:
+        parts = map(classifier.familiar.unfamiliarity, scored.features.split(1024))
+        scores["unfamiliar"] = sum(int((part > 1).sum()) for part in parts)
+    return scores
 
 
 def _trained_digests(plan: Plan) -> np.ndarray:

@@ -83,7 +83,7 @@ def _train(config: Config, folder: Path, inputs: Inputs, context: Context) -> No
         for warning in verdict.warnings:
             warn(**warning, label=context.lane.label)
     warnings = [*inputs.source.warnings, *plan.dataset.warnings, *heard]
-    write_results(plan, fit, evidence, verdict, warnings)
+    write_results(plan, fit, evidence, verdict, warnings, context.lane.label)
 
 
 def _adopt_best_trial(plan: Plan, config: Config, inputs: Inputs, context: Context) -> None:
