@@ -12,6 +12,7 @@ NAMES = [
     "drop_in",
     "small_images",
     "photos",
+    "field",
     "suspects",
     "loading",
     "augmentation",
@@ -26,7 +27,7 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", default=NAMES, help=", ".join(NAMES))
     parser.add_argument("--device", default="cpu")
     parser.add_argument(
-        "--data", type=Path, required=True, help="holds cifar10/, cifar100/ and clothing/"
+        "--data", type=Path, required=True, help="holds cifar10/, cifar100/, clothing/ and field/"
     )
     parser.add_argument("--fashion", default="fashion-mnist", help="a folder of its IDX files")
     options = parser.parse_args()

@@ -21,17 +21,30 @@ class Familiar(NamedTuple):
 
 
 def fit_familiar(train: Scored, val: Scored | None) -> Familiar | None:
-    """`train` is a sample of the training images. Each is measured without its own group."""
+    """`train` is a sample of the training images."""
     if train.features is None or len(train.images.groups.unique()) <= NEIGHBOUR:
         return None
-    bank, groups = train.features.bfloat16().float(), train.images.groups
-    own = _to_neighbour(_distances(bank, bank).masked_fill(groups[:, None] == groups, torch.inf))
+    bank = train.features.bfloat16().float()  # as it is stored
+    own = distances_apart(train, train)
     limit = _balanced_quantile(own, train.images.labels)
     if val and val.features is not None:  # a network draws its own training images together
         unscaled = Familiar(bank, torch.ones(()))
         held = torch.cat([unscaled.unfamiliarity(part) for part in val.features.split(1024)])
         limit = limit.maximum(_balanced_quantile(held, val.images.labels))
     return Familiar(bank, limit.clamp(min=1e-4))
+
+
+def distances_apart(train: Scored, known: Scored) -> Tensor:
+    """Each training image's distance to the `known` ones outside its own group."""
+    assert train.features is not None and known.features is not None
+    parts = []
+    for features, groups in zip(
+        train.features.split(1024), train.images.groups.split(1024), strict=True
+    ):
+        distances = _distances(features, known.features)
+        distances[groups[:, None] == known.images.groups] = torch.inf
+        parts.append(_to_neighbour(distances))
+    return torch.cat(parts)
 
 
 def _distances(features: Tensor, bank: Tensor) -> Tensor:
