@@ -112,7 +112,9 @@ def _quality(shown_run: ShownRun, held_out: HeldOut) -> Finding:
         f"{recall * images:,.0f} of {counted(images, 'image')} of “{shown_run.classes[weakest]}”"
     )
     if recall:
-        lead += f", and {each.precision[weakest]:.0%} of what it calls that is."
+        lead += (
+            f", and is right {each.precision[weakest]:.0%} of the times that it names that class."
+        )
     lead = lead.removesuffix(".") + "."
     return Finding(GOOD, [lead, *sentences], f"{each.recall.nanmean():.1%}", f"balanced {unit}")
 
@@ -209,7 +211,7 @@ def _data_advice(shown_run: ShownRun) -> list[str]:
             f"Check {counted(count, 'training label')} that may be wrong: suspects.csv."
         )
     if count := len(shown_run.summary["skipped"]):
-        command = shown_run.command("inspect {data}")
+        command = shown_run.command("inspect {data}{columns}")
         sentences.append(f"{counted(count, 'file')} could not be used. To see why: {command}")
     return sentences
 

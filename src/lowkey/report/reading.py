@@ -75,7 +75,7 @@ class ShownRun:
         return HeldOut(split, list(found.names), labels, outcomes(logits, labels), scaled, size)
 
     def command(self, template: str) -> str:
-        """A command, with {run} and {data} filled in where that gives no folder away."""
+        """A command, with {run}, {data} and {columns} filled in. It gives no folder away."""
 
         def shown(place: str, otherwise: str) -> str:
             path, here = Path(place), Path.cwd()
@@ -84,7 +84,10 @@ class ShownRun:
             return quoted(f"./{place}" if place.startswith("-") else place) if place else otherwise
 
         run, data = str(self.run.path.resolve()), self.config.data.source
-        return "lowkey " + template.format(run=shown(run, "RUN"), data=shown(data, "DATA"))
+        named = self.config.data.columns.items()
+        columns = "".join(f" --{key.replace('_', '-')}={quoted(v)}" for key, v in named if v)
+        filled = template.format(run=shown(run, "RUN"), data=shown(data, "DATA"), columns=columns)
+        return f"lowkey {filled}"
 
     def titled(self, title: str) -> str:
         return title if self.alone else f"{title}: {self.label}"
