@@ -139,7 +139,6 @@ def recipes(options, scratch):
         accuracy = {chosen: default["test"]["accuracy"]}
         accuracy[other] = train(other).summary["test"]["accuracy"]
         rows.append([name, count, *(f"{accuracy[r]:.1%}" for r in ("small", "photos")), chosen])
-        print(rows[-1], flush=True)
     print_table(["Set", "Images", "From scratch", "Pretrained head", "Chosen"], rows)
 
 
