@@ -256,6 +256,11 @@ class DropsInTrainingOnly(Plain):
         return x + (self.branch(x) if self.training else self.outer(self.inner(x).tanh()))
 
 
+class DropsTwice(Plain):
+    def forward(self, x):
+        return x + self.drop_path(self.outer(x + self.drop_path(self.inner(x))))
+
+
 class Stack(Plain):
     def __init__(self):
         super().__init__()
@@ -277,6 +282,7 @@ class Stack(Plain):
         (NormAfterwards, "BatchNorm"),
         (SavesMemory, "checkpoints"),
         (DropsInTrainingOnly, "other branches"),
+        (DropsTwice, "inside a branch"),
         (Stack, "stack"),
     ],
 )

@@ -4,6 +4,7 @@ Masking a block means that its drop-path layers return zeros. A layer belongs to
 block's output then stays finite although that layer returns NaN. All other layers are the trunk.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence, Set
@@ -53,6 +54,9 @@ class Probe:
             if any(map(rate_attribute, self.twin.modules())):
                 raise InexactError("it has no shortcut")
             return None
+        if not all(map(self._reaches_output, range(calls.total()))):
+            # The inner branch would run whenever the outer one does, and still be scaled up.
+            raise InexactError("it has drop-path inside a branch that has drop-path")
         parents = (self.twin.get_submodule(p.rpartition(".")[0]) for p in self.layers if "." in p)
         loops = any(map(is_container, parents))
         if loops and max(calls.values()) > 1:
@@ -146,6 +150,15 @@ class Probe:
             return not _is_finite(self._masked(swaps))
         except Exception:  # NaN does not fit into integers, and a block may check for it
             return True
+
+    def _reaches_output(self, index: int) -> bool:
+        """Whether the branch of this call of a drop-path counts while all others are masked."""
+        calls = itertools.count()
+
+        def mask(out: Tensor) -> Tensor:
+            return _nan(out) if next(calls) == index else torch.zeros_like(out)
+
+        return not _is_finite(self._masked(masking(self.twin, self.places, mask)))
 
     def _is_recomputed(self) -> bool:
         """Whether a backward pass calls a drop-path layer, which by then would have no scale."""
