@@ -111,6 +111,7 @@ def test_one_regression_a_family_with_markers_sized_by_parameters(tmp_path):
     (tmp_path / "observation.json").write_text(json.dumps(results))
     chart = build_page([tmp_path]).sections["Family: vgg"][0]
     assert isinstance(chart, Chart) and "falls as accuracy rises (R² = 0.951" in chart.caption
+    assert "4 models; the paper has R² = 0.983, p = 0.008)" in chart.caption
     areas = [points.get_sizes()[0] for points in chart.figure.axes[0].collections]
     assert areas[-1] == 2 * areas[0]
 

@@ -108,6 +108,15 @@ def test_figures_draw_the_recorded_numbers(runs):
     assert f"{total:,.0f} of the last feature map's 576 units" in charts["active-units"].caption
 
 
+def test_the_true_class_and_the_others_are_drawn_as_absolute_values(runs, tmp_path):
+    run = Run(shutil.copytree(runs / "plain", tmp_path / "run"))
+    signed = {"true_output": 2.0, "other_output": -0.5}
+    lines = [json.dumps(line | {"train": line["train"] | signed}) + "\n" for line in run.metrics]
+    (run.path / "metrics.jsonl").write_text("".join(lines))
+    chart = contents(run.path)[0]["true-output-training"]
+    assert [set(line.get_ydata()) for line in chart.figure.axes[0].lines] == [{2.0}, {0.5}]
+
+
 def test_the_gallery_holds_the_surest_mistakes(runs):
     run = Run(runs / "plain")
     test = run.predictions("test")

@@ -91,12 +91,13 @@ def output_blocks(shown_runs: Sequence[ShownRun]) -> Iterator[Block]:
     for part, runs in parts.items():
         name = SPLIT_NAMES[part]
         figure, axes = _epoch_canvas(
-            runs, "Mean output", [("True class", SOLID), ("Others", DASHED)]
+            runs, "Absolute mean output", [("True class", SOLID), ("Others", DASHED)]
         )
         for shown_run in runs:
-            _draw(axes, shown_run, *_history(shown_run, part, "true_output"))
-            _draw(axes, shown_run, *_history(shown_run, part, "other_output"), linestyle="--")
-        caption = "The labelled class's logit, and the mean of the other classes' logits."
+            for key, style in (("true_output", {}), ("other_output", {"linestyle": "--"})):
+                epochs, means = _history(shown_run, part, key)
+                _draw(axes, shown_run, epochs, np.abs(means), **style)
+        caption = "The labelled class's mean logit and the other classes', each without its sign."
         yield Chart(f"true-output-{name}", f"True class against others, {name}", caption, figure)
 
 

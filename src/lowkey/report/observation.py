@@ -34,6 +34,12 @@ class Observations(TypedDict):
 
 
 STATISTICS = {"output_sum": "Sum of an image's outputs", "output_std": "Mean standard deviation"}
+# R² and p as the Output Decay paper gives them for its Figures 1 and 10, by family.
+PUBLISHED = {
+    "vgg": {"output_sum": (0.983, 0.008), "output_std": (0.956, 0.022)},
+    "resnet": {"output_sum": (0.944, 0.006), "output_std": (0.905, 0.013)},
+    "densenet": {"output_sum": (0.555, 0.255), "output_std": (0.698, 0.164)},
+}
 
 
 def observation_page(results: dict[str, Any]) -> Page:
@@ -75,19 +81,22 @@ def model_table(models: Sequence[dict[str, Any]]) -> Table:
 
 def trend_sentences(results: dict[str, Any]) -> list[str]:
     sentences = [
-        f"{family}: {_reading(statistic, trend)}"
+        f"{family}: {_reading(family, statistic, trend)}"
         for family, trends in results["trends"].items()
         for statistic, trend in trends.items()
     ]
     return list(dict.fromkeys(sentences))
 
 
-def _reading(statistic: str, trend: dict[str, float] | str) -> str:
+def _reading(family: str, statistic: str, trend: dict[str, float] | str) -> str:
     if isinstance(trend, str):
         return trend
     direction = f"{'falls' if trend['slope'] < 0 else 'rises'} as accuracy rises"
     verdict = direction if trend["p"] < 0.05 else "shows no clear trend"
     numbers = f"R² = {trend['r_squared']:.3f}, p = {trend['p']:.2g}, {trend['models']} models"
+    if family in PUBLISHED:
+        r_squared, p = PUBLISHED[family][statistic]
+        numbers += f"; the paper has R² = {r_squared}, p = {p}"
     return f"The {STATISTICS[statistic].lower()} {verdict} ({numbers})."
 
 
@@ -105,6 +114,6 @@ def _chart(
         ends = np.sort([model["accuracy"] for model in models])[[0, -1]]
         axes.plot(100 * ends, trend["intercept"] + trend["slope"] * ends, "--", color=GREY)
     axes.margins(0.12)
-    caption = f"{_reading(statistic, trend)} A marker's area follows the parameter count."
+    caption = f"{_reading(family, statistic, trend)} A marker's area follows the parameter count."
     name = f"{family}-{statistic}".replace("_", "-")
     return Chart(name, f"{STATISTICS[statistic]}: {family}", caption, figure)
