@@ -94,3 +94,24 @@ def study_of(runs, tmp_path):
         return folder
 
     return make
+
+
+@pytest.fixture
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    browsers = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
+    if not (chromium := next(filter(None, browsers), None)):
+        pytest.skip("needs Chromium")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def tab(browser):
+    """A page, and the list of its requests, messages, errors and dialogs."""
+    page, events = browser.new_context().new_page(), []
+    page.on("request", lambda request: events.append(request.url))
+    page.on("console", lambda message: events.append(message.text))
+    page.on("pageerror", lambda error: events.append(error.message))
+    page.on("dialog", lambda dialog: (events.append(dialog.message), dialog.dismiss()))
+    return page, events

@@ -298,23 +298,13 @@ def test_mistakes_are_named_and_lose_nothing(runs, tmp_path, monkeypatch, argume
 
 
 @pytest.mark.slow
-def test_chromium_shows_the_page_without_errors_or_requests(runs, tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
-    browsers = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
-    if not (chromium := next(filter(None, browsers), None)):
-        pytest.skip("needs Chromium")
-    both = write_report([runs / "plain", runs / "grown"], tmp_path)
-    with playwright.sync_playwright() as driver:
-        page, events = driver.chromium.launch(executable_path=chromium).new_page(), []
-        page.on("request", lambda request: events.append(request.url))
-        page.on("console", lambda message: events.append(message.text))
-        page.on("pageerror", lambda error: events.append(error.message))
-        page.on("dialog", lambda dialog: (events.append(dialog.message), dialog.dismiss()))
-        for path, width in itertools.product([runs / "plain" / "report.html", both], [1280, 360]):
-            events.clear()
-            page.set_viewport_size({"width": width, "height": 800})
-            page.goto(path.as_uri())
-            assert events == [path.as_uri()]
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-            shown = page.evaluate("[...document.images].map(i => i.naturalWidth > 0 && !!i.alt)")
-            assert len(shown) > 20 and all(shown)
+def test_chromium_shows_the_page_without_errors_or_requests(runs, tab, tmp_path):
+    (page, events), both = tab, write_report([runs / "plain", runs / "grown"], tmp_path)
+    for path, width in itertools.product([runs / "plain" / "report.html", both], [1280, 360]):
+        events.clear()
+        page.set_viewport_size({"width": width, "height": 800})
+        page.goto(path.as_uri())
+        assert events == [path.as_uri()]
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        shown = page.evaluate("[...document.images].map(i => i.naturalWidth > 0 && !!i.alt)")
+        assert len(shown) > 20 and all(shown)
