@@ -53,7 +53,7 @@ def command_seconds(folder):
 def recording_seconds(data, scratch, device):
     os.environ["LOWKEY_CACHE"] = str(scratch / "cache")  # no features from an earlier run
     import lowkey
-    from lowkey.audit import metrics, suspects
+    from lowkey.audit import dynamics, metrics
     from lowkey.diagnostics import outputs
     from lowkey.training import results
 
@@ -75,7 +75,7 @@ def recording_seconds(data, scratch, device):
     time_calls(metrics, "outcomes")
     time_calls(metrics.Outcomes, "score")
     time_calls(outputs.OutputStatistics, "update")
-    time_calls(suspects.TrainingDynamics, "update")
+    time_calls(dynamics.TrainingDynamics, "update")
     time_calls(results, "save_exhibits")
     classifier = lowkey.train(data, out=scratch / "run", device=device)
     return sum(spent), classifier.summary["train_seconds"]

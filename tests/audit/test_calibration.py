@@ -1,9 +1,13 @@
+from pathlib import Path
+
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 
 from lowkey.audit.calibration import Calibration, calibrated_likelihood, fit_calibration
 from lowkey.audit.metrics import score
+from lowkey.audit.noise import Noise
 
 
 def calibrated(count, classes, spread, seed=0):
@@ -37,13 +41,40 @@ def test_confidence_is_of_the_true_class_when_labels_are_wrong(classes, spread, 
 
 @pytest.mark.parametrize("classes", [4, 10])
 def test_classes_that_look_alike_are_not_taken_for_noise(classes):
-    """An overfitted model is sure of itself, but often wrong between twins."""
+    """An overfitted model is too sure of itself, and often wrong between twins."""
     torch.manual_seed(0)
-    predicted = torch.arange(2000) % classes
-    logits = 2 * torch.randn(2000, classes)
-    logits += 14 * F.one_hot(predicted) + 6 * F.one_hot(predicted ^ 1)
-    labels = predicted ^ (torch.rand(2000) < 0.2)
-    assert fit_calibration(logits, labels).noise_rate == 0
+    kind = torch.arange(2000) % classes
+    logits = 2 * torch.randn(2000, classes) + 12 * F.one_hot(kind) + 11 * F.one_hot(kind ^ 1)
+    labels = logits.softmax(1).multinomial(1)[:, 0]
+    assert score(logits, labels)["accuracy"] < 0.85
+    assert fit_calibration(4 * logits, labels).noise_rate == 0
+
+
+@pytest.mark.parametrize(("classes", "count"), [(3, 1000), (100, 2000), (1000, 3000)])
+def test_pair_noise_is_found_with_few_or_many_classes(classes, count):
+    logits, truth = calibrated(count, classes, 12)
+    fit = fit_calibration(logits / 3, (truth + (torch.rand(count) < 0.25)) % classes)
+    assert fit.noise_rate == pytest.approx(0.25, abs=0.06)
+    assert score(logits / 3, truth, fit.temperature)["ece"] < 0.06
+
+
+def test_the_mistakes_that_stand_out_are_named():
+    logits, truth = calibrated(4000, 6, 8)
+    labels = corrupt(truth, 6, 0.1).where((truth != 4) | (torch.rand(4000) > 0.35), 1)
+    assert fit_calibration(logits, labels).noise.confusions(5) == [
+        (4, 1, pytest.approx(0.36, abs=0.1))
+    ]
+    assert fit_calibration(logits, corrupt(truth, 6, 0.3)).noise.confusions(5) == []
+
+
+def test_noise_in_other_images_is_not_forced_on_clean_labels():
+    logits, labels = calibrated(200, 10, 5)
+    assert fit_calibration(logits, labels, Noise.uniform(0.4, 10)).noise is None
+
+
+def test_another_mix_of_classes_is_not_taken_for_noise():
+    logits, labels = calibrated(3000, 3, 3)
+    assert fit_calibration(logits + torch.tensor([3.0, 0, 0]), labels).noise is None
 
 
 @pytest.mark.parametrize("classes", [2, 10])
@@ -66,7 +97,7 @@ def test_classes_that_a_model_has_not_learned_are_not_taken_for_noise():
 def test_a_known_noise_rate_serves_a_set_too_small_to_show_it():
     logits, labels = calibrated(3000, 2, 5)
     few = logits[:100] / 5, corrupt(labels, 2, 0.3)[:100]
-    known, unknown = fit_calibration(*few, noise_rate=0.3), fit_calibration(*few)
+    known, unknown = fit_calibration(*few, Noise.uniform(0.3, 2)), fit_calibration(*few)
     assert (known.noise_rate, unknown.noise_rate) == (0.3, 0)
     errors = [score(logits / 5, labels, fit.temperature)["ece"] for fit in (known, unknown)]
     assert errors[0] < errors[1] / 2
@@ -126,3 +157,37 @@ def test_a_little_noise_is_not_read_from_a_model_that_mostly_errs():
     logits[:800] = 1.8 * torch.randn(800, 100)
     assert score(logits, labels)["accuracy"] < 0.25
     assert fit_calibration(logits, labels).noise_rate == 0
+
+
+def real(name):
+    """Held-out logits in 8 bits, the labels as given, and the true ones.
+
+    They are of quicknet on 9,000 CIFAR images or on cats and dogs, and of heads on DINOv2's
+    features of the embedded Fashion-MNIST sample. The weak head saw 12 features. Noise is injected.
+    """
+    stored = safetensors.torch.load_file(Path(__file__).with_name("real-logits.safetensors"))
+    return stored[f"{name} logits"] / 16, *stored[f"{name} labels"].long()
+
+
+@pytest.mark.parametrize("name", ["cifar10", "cifar100", "cat-dog", "fashion-head", "weak-head"])
+@pytest.mark.parametrize("count", [100, 300, 1000])
+def test_real_runs_on_clean_labels_show_no_noise(name, count):
+    logits, labels, _ = real(f"{name} clean")
+    assert fit_calibration(logits[:count], labels[:count]).noise is None
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["cifar10 pair", "cifar100 symmetric", "fashion-head symmetric", "trouser-bag-head symmetric"],
+)
+def test_real_runs_on_wrong_labels_are_calibrated_to_the_true_ones(name):
+    logits, labels, truth = real(name)
+    fit = fit_calibration(logits, labels)
+    assert fit.noise_rate == pytest.approx(float((labels != truth).float().mean()), abs=0.06)
+    assert score(logits, truth, fit.temperature)["ece"] < 0.06
+
+
+def test_a_real_runs_confused_pairs_are_named():
+    confusions = fit_calibration(*real("cifar10 pair")[:2]).noise.confusions(10)
+    assert len(confusions) >= 6
+    assert all(label == (true + 1) % 10 for true, label, _ in confusions)

@@ -22,7 +22,7 @@ def draw(count, classes, exponent, seed=0):
 def test_it_calibrates_what_no_temperature_can(noise_rate):
     logits, labels = draw(12_000, 20, 0.5)
     given = (labels + (torch.rand(12_000) < noise_rate) * torch.randint(1, 20, (12_000,))) % 20
-    fit = fit_calibration(logits[:4000], given[:4000], noise_rate)
+    fit = fit_calibration(logits[:4000], given[:4000])
     curve = fit_curve(logits[:4000], given[:4000], fit)
     assert curve.exponent == pytest.approx(0.5, abs=0.05)
     alone, bent = (

@@ -66,6 +66,9 @@ def test_a_study_reports_and_is_extended_without_training_again(stored, command)
 
     flags = "--model quicknet2 --image-size 8 --epochs 2 --per-class 4 --set data.validation=20"
     flags += " --vary output-decay=off,auto --device cpu --seeds 2"
+    # The recipe has changed since, and other settings would make other runs.
+    flags += " --set data.crop_mode=center --set data.levels=by-type --set data.groups=identical"
+    flags += " --set augment.flip=alternate --set loss.resist_noise=false"
     result = command("compare", *flags.split(), "--out", study)
     assert result.exit_code == 0 and "4 runs, 2 of them still to train" in result.stderr
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from lowkey.audit.calibration import fit_calibration
 from lowkey.audit.metrics import score
-from lowkey.audit.suspects import suspects_from_logits
+from lowkey.audit.suspects import judge_labels
 from lowkey.decay import auto_beta, confidence_penalty, output_decay
 from lowkey.models.pretrained import NormalizedHead
 from lowkey.training import head as fitting
@@ -66,8 +66,23 @@ def test_wrong_labels_are_survived_counted_and_found(device, search_images, monk
     assert scores["accuracy"] > 0.85
     assert scores["ece"] < 0.06
     assert result.calibration.noise_rate == pytest.approx(float(wrong.float().mean()), abs=0.05)
-    found = suspects_from_logits(result.out_of_fold_logits, labels, result.calibration)
-    assert wrong[found.indices].sum() > 0.8 * max(len(found.indices), wrong.sum())
+    *_, listed = judge_labels(result.out_of_fold_logits.__getitem__, labels, 8, result.calibration)
+    assert wrong[listed].sum() > 0.8 * max(listed.sum(), wrong.sum())
+
+
+def test_leaving_out_confused_labels_helps_unless_a_person_has_vouched_for_them():
+    features, truth = clusters(2800, 8, spread=1.1)
+    labels = (truth[:800] + (torch.rand(800) < 0.3)) % 8
+    options = [{}, {"resist_noise": True}, {"resist_noise": True, "reviewed": labels >= 0}]
+    heads = [fit(features[:800], labels, **each)[0] for each in options]
+    plain, resisting, vouched = (score(h(features[800:]), truth[800:])["accuracy"] for h in heads)
+    assert resisting > max(plain, vouched) + 0.02
+
+
+def test_resisting_noise_changes_nothing_on_clean_labels():
+    features, labels = clusters(600, 8, spread=2)
+    plain, resisting = (fit(features, labels, resist_noise=each)[0] for each in (False, True))
+    assert torch.equal(plain.weight, resisting.weight)
 
 
 def test_allowing_for_wrong_labels_beats_plain_cross_entropy(monkeypatch):

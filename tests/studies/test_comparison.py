@@ -4,11 +4,13 @@ import pytest
 from lowkey.config.settings import to_settings
 from lowkey.data.sources import open_source
 from lowkey.errors import UsageError
-from lowkey.studies.comparison import PLAIN, plan_comparison
+from lowkey.studies.comparison import plan_comparison
 from lowkey.studies.plan import load_study
 from lowkey.studies.variants import parse_variant
 
 RESNET = {"model.name": "resnet8"}
+
+METHODS = "loss.output_decay", "loss.label_smoothing", "depth.schedule"
 
 
 def source(side=8):
@@ -22,7 +24,8 @@ def table(study, *keys):
 def test_default_arms_turn_on_one_method_each():
     study = plan_comparison(source(), None, RESNET)
     assert study.seeds == [0, 1, 2]
-    assert table(study, *PLAIN) == {
+    assert set(table(study, "loss.resist_noise").values()) == {(False,)}
+    assert table(study, *METHODS) == {
         "plain": ("off", 0, "off"),
         "Output Decay": ("auto", 0, "off"),
         "label smoothing": ("off", 0.1, "off"),
@@ -34,7 +37,7 @@ def test_a_method_s_flag_sets_its_own_arm_and_leaves_plain_plain():
     flags = {"output_decay": 2, "depth": "half-to-full", "loss.penalty": "l1", "seed": 7}
     study = plan_comparison(source(), None, RESNET | to_settings(flags), seeds=2)
     assert study.seeds == [7, 8]
-    assert table(study, *PLAIN, "loss.penalty") == {
+    assert table(study, *METHODS, "loss.penalty") == {
         "plain": ("off", 0, "off", "l2"),
         "Output Decay": (2, 0, "off", "l1"),
         "label smoothing": ("off", 0.1, "off", "l2"),

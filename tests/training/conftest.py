@@ -1,10 +1,12 @@
 import itertools
+import signal
 
 import pytest
 
 from lowkey.config.recipes import choose_config
 from lowkey.data.sources import open_source
 from lowkey.training.inputs import Inputs
+from lowkey.training.learner import Learner
 from lowkey.training.run import train_run
 
 
@@ -21,3 +23,19 @@ def train(shapes, tmp_path):
         return train_run(config, out or tmp_path / f"run-{next(numbers)}", Inputs(source))
 
     return run
+
+
+@pytest.fixture
+def interrupt_at(monkeypatch):
+    def arm(step, number=signal.SIGINT):
+        original = Learner.step
+
+        def signalling(self, *batch):
+            if self.steps_taken + 1 == step:
+                monkeypatch.setattr(Learner, "step", original)
+                signal.raise_signal(number)
+            return original(self, *batch)
+
+        monkeypatch.setattr(Learner, "step", signalling)
+
+    return arm

@@ -66,21 +66,24 @@ def test_the_whole_picture_is_seen_in_the_size_asked_for(train):
 
 
 @pytest.mark.parametrize(
-    ("images", "scratch", "head", "recipe"),
+    ("images", "scratch", "head", "noise", "recipe"),
     [
-        (500, 0.3, 0.1, "photos"),
-        (500, 0.2, 0.3, "small"),
-        (500, 0.22, 0.2, "photos"),
-        (20_000, 0.22, 0.2, "small"),
-        (500, 0.001, None, "small"),
+        (500, 0.3, 0.1, 0, "photos"),
+        (500, 0.2, 0.3, 0, "small"),
+        (500, 0.22, 0.2, 0, "photos"),
+        (20_000, 0.22, 0.2, 0, "small"),
+        (20_000, 0.65, 0.45, 0.3, "photos"),
+        (500, 0.001, None, 0, "small"),
     ],
 )
-def test_the_trial_chooses_the_recipe(monkeypatch, images, scratch, head, recipe):
+def test_the_trial_chooses_the_recipe(monkeypatch, images, scratch, head, noise, recipe):
     briers = {"small": scratch, "photos": head}
     monkeypatch.setattr(pretrained, "has_weights", lambda name: True)
-    monkeypatch.setattr(
-        choice, "_trial", lambda _, name, __: {"brier": briers[name], "accuracy": 1 - briers[name]}
-    )
+
+    def trial(_, name, __):
+        return {"val": {"brier": briers[name], "accuracy": 1 - briers[name]}, "noise_rate": noise}
+
+    monkeypatch.setattr(choice, "_trial", trial)
     source = open_source((np.zeros((images, 8, 8), np.uint8), np.arange(images) % 2))
     chosen, why = choice.choose_recipe(source, {})
     assert chosen == recipe and "In a trial" in why

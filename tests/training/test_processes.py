@@ -105,6 +105,14 @@ def test_two_processes_learn_what_one_does(shapes_folder, tmp_path):
             assert shared[split] == pytest.approx(alone[split], abs=1e-4)
 
 
+def test_two_processes_resist_wrong_labels_together(shapes_folder, tmp_path):
+    flags = [shapes_folder, "--model", "quicknet8", "--epochs", 6, "--batch-size", 32]
+    flags += ["--label-noise", "symmetric:0.3", "--set", "augment.mixup=0.1", "--out", tmp_path]
+    assert finish(start("train", *flags, processes=2)).count("trusts them less") == 1
+    run = Run(tmp_path)
+    assert run.metrics[-1]["resisted_noise"] > 0.15 and run.summary["test"]["accuracy"] > 0.9
+
+
 SCRIPT = """
 import os, sys, numpy as np, lowkey
 

@@ -33,22 +33,6 @@ def without_times(run):
     return [{**row, "seconds": None} for row in run.metrics]
 
 
-@pytest.fixture
-def interrupt_at(monkeypatch):
-    def arm(step, number=signal.SIGINT):
-        original = Learner.step
-
-        def signalling(self, *batch):
-            if self.steps_taken + 1 == step:
-                monkeypatch.setattr(Learner, "step", original)
-                signal.raise_signal(number)
-            return original(self, *batch)
-
-        monkeypatch.setattr(Learner, "step", signalling)
-
-    return arm
-
-
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("model", ["quicknet8", "resnet8"])
 def test_it_learns_and_the_summary_describes_predict(train, shapes, model, device):

@@ -1,164 +1,227 @@
-"""A temperature that stays right when some held-out labels are wrong.
+"""A temperature that stays right when some labels are wrong.
 
-A label is taken to be the true class with probability `1 - e`, and otherwise any other class.
-The temperature and `e` are fitted together, and noise is believed only on clear evidence.
+It is fitted together with the confusion matrix of `noise.py`. Sharper probabilities need more
+noise to explain the labels, so the fits form a path that starts at the plain temperature.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lowkey.audit.noise import Noise, fit_noise
 from lowkey.seeding import stream
 
-MAX_IMAGES = 20_000  # two numbers need no more
+MAX_IMAGES = 20_000
 MAX_LOGITS = 4_000_000
 FEW_IMAGES = 50  # with fewer, even a temperature needs evidence
 LOG_TEMPERATURE_RANGE = 6.0
 LOG_TEMPERATURE_PRIOR = 1.5  # its standard deviation; keeps a set without errors from giving 0
 EVIDENCE = 3.0  # log-likelihood that a parameter must gain; chance does so in 1 set of 70
+MISFIT = 0.02  # log-likelihood an image that a matrix from other images may lose
+KEPT_GAIN = {False: 1 / 3, True: 0.9}  # of the best fit's likelihood, by whether it was taught
+SHARPENINGS = [2 ** (step / 4) for step in (*range(8), *range(8, 17, 2))]
 # A network's own errors have heavier tails than a softmax, which also looks like a little noise.
-NOISE_EVIDENCE_SHARE = 0.0015  # of the log-likelihood of guessing
+TAIL_SHARE = 0.2  # of its errors
 MIN_NOISE_RATE = 0.02
-MIN_ERROR_SHARE = 1 / 6  # of a model's errors; a weak model's own tails mimic less noise than that
 MAX_NOISE_SHARE = 0.85  # of the error rate of guessing; beyond it, the model is the likelier fault
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """Divide logits by `temperature`. `noise_rate` is the share of labels that look wrong."""
+    """Divide logits by `temperature`. `noise` is None where the labels show none."""
 
     temperature: float = 1.0
-    noise_rate: float = 0.0
+    noise: Noise | None = None
+
+    @property
+    def noise_rate(self) -> float:
+        return self.noise.rate if self.noise else 0.0
 
 
-def fit_calibration(logits: Tensor, labels: Tensor, noise_rate: float = 0.0) -> Calibration:
+class _Fit(NamedTuple):
+    temperature: float
+    noise: Noise | None
+    likelihood: float
+
+
+def fit_calibration(
+    logits: Tensor, labels: Tensor, known: Noise | None = None, taught: bool = False
+) -> Calibration:
     """Fit on held-out `logits`, (images, classes). Too few images leave them as they are.
 
-    A `noise_rate` above 0, known from a larger set with the same labelling, is kept.
+    Noise that is `known` from other images counts too, unless these speak against it.
+    A model that was `taught` the labels' posterior has learned fewer of their mistakes.
     """
     margins, labels = margins_of(logits, labels)
-    count, classes = margins.shape
-    if not count:
-        return Calibration(1.0, noise_rate)
-    plain, likelihood = _fit(margins, noise_rate)
-    if not noise_rate and _names_most_classes(margins, labels):
-        lowest = max(MIN_NOISE_RATE, MIN_ERROR_SHARE * float((margins.amax(1) > 0).float().mean()))
-        highest = MAX_NOISE_SHARE * (1 - 1 / classes)
-        joint, joint_likelihood = _fit(margins, None)
-        needed = EVIDENCE * max(1, _unevenness(margins, labels, joint))
-        needed += NOISE_EVIDENCE_SHARE * count * math.log(classes)
-        if lowest <= joint.noise_rate <= highest and joint_likelihood - likelihood > needed:
-            return joint
-        if lowest <= (rate := _errors_far_from_any_boundary(margins)) <= highest:
-            sure, sure_likelihood = _fit(margins, rate)
-            if likelihood - sure_likelihood < needed:
-                return sure
-    unscaled = float(_log_likelihoods(margins, torch.ones(1), noise_rate)[0])
-    is_sound = count >= FEW_IMAGES or likelihood - unscaled > EVIDENCE
-    return plain if is_sound else Calibration(1.0, noise_rate)
+    if not len(labels):
+        return Calibration(1.0, known)
+    fits = [plain := _fit_temperature(margins, labels, None)]
+    if noise := _evident_noise(margins, labels, plain.temperature, KEPT_GAIN[taught]):
+        fits.append(_fit_temperature(margins, labels, noise))
+    if known:
+        fit = _fit_temperature(margins, labels, known)
+        if plain.likelihood - fit.likelihood < EVIDENCE + MISFIT * len(labels):
+            fits.append(fit)
+    # Every fit tends to miss some of the noise.
+    fit = max(fits, key=lambda fit: fit.noise.rate if fit.noise else 0)
+    unscaled = float(log_likelihood(margins, labels, fit.noise))
+    is_sound = len(labels) >= FEW_IMAGES or fit.likelihood - unscaled > EVIDENCE
+    return Calibration(fit.temperature if is_sound else 1.0, fit.noise)
+
+
+def calibration_under(noise: Noise, logits: Tensor, labels: Tensor) -> Calibration:
+    """The best temperature, where the `noise` is beyond question."""
+    return Calibration(_fit_temperature(*margins_of(logits, labels), noise).temperature, noise)
 
 
 def calibrated_likelihood(logits: Tensor, labels: Tensor) -> float:
-    """The labels' mean log-likelihood at the best temperature and noise rate.
+    """The labels' mean log-likelihood at the best temperature and rate of uniform noise.
 
     It ranks models fairly whatever their confidence, and however many labels are wrong.
     """
     margins, _ = margins_of(logits, labels)
-    return _fit(margins, None)[1] / len(margins)
+    return _best_temperature(lambda t: _uniform_likelihoods(margins, t))[1] / len(margins)
 
 
 def margins_of(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """For a fixed sample of the images: each logit less that of the label, and the label."""
-    count = min(MAX_IMAGES, max(1000, MAX_LOGITS // logits.shape[-1]))
-    rows = torch.randperm(len(labels), generator=stream(0, "calibration"))[:count]
+    rows = sample_rows(*logits.shape)
     logits, labels = logits.detach()[rows].float().cpu(), labels[rows].cpu()
     margins = logits - logits.gather(1, labels[:, None])
     finite = margins.isfinite().all(1)
     return margins[finite], labels[finite]
 
 
-def log_likelihood(log_right: Tensor, classes: int, noise_rate: float | Tensor) -> Tensor:
-    """Summed over the last dimension, of labels whose log-probabilities are `log_right`."""
-    if not isinstance(noise_rate, Tensor) and not noise_rate:
-        return log_right.sum(-1)
-    right = log_right.exp()
-    return (right + noise_rate * _shift(right, classes)).log().sum(-1)
+def sample_rows(images: int, classes: int) -> Tensor:
+    """As many images as a fit has use for."""
+    count = min(MAX_IMAGES, max(1000, MAX_LOGITS // classes))
+    return torch.randperm(images, generator=stream(0, "calibration"))[:count]
 
 
-def _names_most_classes(margins: Tensor, labels: Tensor) -> bool:
-    """A model that always names the same few is in no position to judge the labels."""
-    return 2 * len(margins.argmax(1).unique()) > len(labels.unique())
+def log_likelihood(logits: Tensor, labels: Tensor, noise: Noise | None) -> Tensor:
+    logs = logits.log_softmax(1)
+    if noise is None:
+        return logs.gather(1, labels[:, None]).double().sum()
+    return (logs + noise.chances(labels).log()).logsumexp(1).double().sum()
 
 
-def _errors_far_from_any_boundary(margins: Tensor) -> float:
-    """The error rate if far too few images lie near a boundary to account for it, and else 0.
+def _evident_noise(
+    margins: Tensor, labels: Tensor, temperature: float, kept_gain: float
+) -> Noise | None:
+    """The one test: the labels must be likelier with more noise than the model's faults explain."""
+    logits = _in_the_labels_mix(margins / temperature, labels)
+    plain, boundary = float(log_likelihood(logits, labels, None)), _empty_boundary(margins)
+    persistence = _persistence(margins / temperature)
+    fit = partial(fit_noise, labels=labels, uniform=persistence <= 1)
+    fits = []
+    for scale in SHARPENINGS:
+        fits.append(fit((logits * scale).softmax(1)))
+        if fits[-1][1] < plain - EVIDENCE:
+            break
+    likelihoods = np.array([likelihood for _, likelihood in fits])
+    peak = int(np.argmax(likelihoods + np.linspace(0, min(boundary, EVIDENCE), len(fits))))
+    is_evident = likelihoods[peak] - plain + boundary > EVIDENCE
+    floor = _own_faults(margins, labels, persistence)
+    if not (is_evident and floor < fits[peak][0].rate < _most_noise(logits)):
+        return None
 
-    On well-separated classes all predictions are equally sure, and the likelihood cannot tell
-    noise from doubt. But a model that errs by itself also makes many close calls.
+    # A network learns mistakes that follow an image's looks as doubt, which hides them from the
+    # likelihood. So sharpen on, while the matrix beats uniform noise and keeps some of its gain.
+    uniform = calibrated_likelihood(logits, labels) * len(labels)
+    least = max(uniform, plain + kept_gain * (likelihoods[peak] - plain))
+    falling = np.minimum.accumulate(likelihoods[peak:])
+    scale = float(np.interp(-least, -falling, SHARPENINGS[peak : len(fits)]))
+    return fit((logits * scale).softmax(1))[0]
+
+
+def _in_the_labels_mix(logits: Tensor, labels: Tensor) -> Tensor:
+    """With a bias for each class, so that another mix of classes is not taken for noise."""
+    given = labels.bincount(minlength=logits.shape[1])
+    for _ in range(3):
+        logits = logits + ((given + 10) / (logits.softmax(1).sum(0) + 10)).log()
+    return logits
+
+
+def _persistence(margins: Tensor) -> float:
+    """The error rate of the surest tenth of the answers, as a multiple of what is usual.
+
+    A model's own errors thin out as it gets surer, and wrong labels do not. Up to 1, any pattern
+    in the errors may be the model's own, so only uniform noise is considered.
+    """
+    is_error, guessing = (margins.amax(1) > 0).float(), 1 - 1 / margins.shape[1]
+    surest = margins.log_softmax(1).amax(1).topk(math.ceil(len(margins) / 10)).indices
+    usual = len(surest) * (MIN_NOISE_RATE + guessing * (is_error.mean() / guessing) ** 3)
+    return float((is_error[surest].sum() - usual.sqrt()) / usual)  # less what chance may add
+
+
+def _own_faults(margins: Tensor, labels: Tensor, persistence: float) -> float:
+    """The noise rate that a model can mimic: by its tails, and by classes that it has not learned.
+
+    Such a class is hardly ever named, or too seldom and then with half the usual success.
+    """
+    (count, classes), predicted = margins.shape, margins.argmax(1)
+    error = float((predicted != labels).float().mean())
+    named, given, right = (
+        each.bincount(minlength=classes)
+        for each in (predicted, labels, labels[predicted == labels])
+    )
+    usual = (1 - error) * named
+    is_failing = (usual > 10) & (right < usual / 2) & (named < 0.75 * given)
+    unlearned = float(given[is_failing | (given > 20 * (named + 1))].sum() / count)
+    return max(MIN_NOISE_RATE, TAIL_SHARE * error / max(1, persistence) + unlearned)
+
+
+def _empty_boundary(margins: Tensor) -> float:
+    """The evidence for noise in having many errors, but few images near a boundary.
+
+    On well-separated classes all predictions are equally sure, and the labels' likelihood cannot
+    tell noise from doubt. But a model that errs by itself also makes many close calls.
     """
     first, second = margins.topk(2).values.T
-    is_close = first - second <= (first - second).median() / 3
-    is_error = first > 0
-    # Where classes overlap, 18% of the calls are that close. Allow for chance in small sets.
-    few = min(0.1 * len(margins), 0.18 * len(margins) - math.sqrt(len(margins)))
-    if is_close.sum() > few or is_error.sum() < 2 * is_close.sum() + 10:
+    close = int((first - second <= (first - second).median() / 3).sum())
+    # Where classes overlap, 18% of the calls are that close. Half of that leaves room for chance.
+    errors = int((first > 0).sum())
+    expected = min(0.09 * len(margins), errors / 3)
+    if close >= expected or errors > _most_noise(margins) * len(margins):
         return 0.0
-    return float(is_error[~is_close].float().mean())
+    return expected - close - close * math.log(expected / max(1, close))  # by Poisson's law
 
 
-def _unevenness(margins: Tensor, labels: Tensor, fit: Calibration) -> float:
-    """The reduced chi-squared of each label's count of errors under `fit`: near 1 for noise.
+def _most_noise(logits: Tensor) -> float:
+    return MAX_NOISE_SHARE * (1 - 1 / logits.shape[1])
 
-    Noise spreads over all classes. An undertrained model's failures gather in a few.
-    """
-    classes, rate = margins.shape[1], fit.noise_rate
-    probabilities = (margins / fit.temperature).softmax(1)
-    right = probabilities.gather(1, labels[:, None])[:, 0]
-    wrong = rate * (1 - right) / (classes - 1)
-    wrong /= wrong + (1 - rate) * right
-    expected = rate * (1 - probabilities).sum(0) / (classes - 1)
-    variance = expected * wrong.square().sum() / wrong.sum()
-    return float(
-        ((labels.bincount(wrong, classes) - expected) ** 2 / variance).sum() / (classes - 1)
+
+def _fit_temperature(margins: Tensor, labels: Tensor, noise: Noise | None) -> _Fit:
+    temperature, likelihood = _best_temperature(
+        lambda grid: torch.stack([log_likelihood(margins / t, labels, noise) for t in grid])
     )
+    return _Fit(temperature, noise, likelihood)
 
 
-def _fit(margins: Tensor, noise_rate: float | None) -> tuple[Calibration, float]:
-    """The most probable calibration and its log-likelihood, from ever finer grids."""
+def _best_temperature(likelihoods_at: Callable[[Tensor], Tensor]) -> tuple[float, float]:
+    """The most probable temperature and its log-likelihood, from ever finer grids."""
     centre, reach = 0.0, LOG_TEMPERATURE_RANGE
     for _ in range(4):
         grid = centre + reach * torch.linspace(-1, 1, 13)
-        likelihoods, rates = _log_likelihoods(margins, grid.exp(), noise_rate)
+        likelihoods = likelihoods_at(grid.exp())
         best = int((likelihoods - 0.5 * (grid / LOG_TEMPERATURE_PRIOR) ** 2).argmax())
         centre, reach = float(grid[best]), reach / 6
-    return Calibration(math.exp(centre), float(rates[best])), float(likelihoods[best])
+    return math.exp(centre), float(likelihoods[best])
 
 
-def _log_likelihoods(
-    margins: Tensor, temperatures: Tensor, noise_rate: float | None
-) -> tuple[Tensor, Tensor]:
-    """For each temperature, the log-likelihood and the noise rate; None asks for the best rate."""
-    classes = margins.shape[1]
-    log_right = torch.stack([-(margins / t).logsumexp(1) for t in temperatures]).double()
-    if noise_rate is None:
-        rates = _noise_rates(log_right.exp(), classes)
-        return log_likelihood(log_right, classes, rates), rates
-    rates = log_right.new_full((len(log_right),), noise_rate)
-    return log_likelihood(log_right, classes, noise_rate), rates
-
-
-def _noise_rates(right: Tensor, classes: int) -> Tensor:
-    """For each row, the `e` that maximises the concave `sum(log(right + e * shift))`."""
-    shift, ceiling = _shift(right, classes), 1 - 1 / classes
+def _uniform_likelihoods(margins: Tensor, temperatures: Tensor) -> Tensor:
+    """For each temperature, the log-likelihood at the best rate, in which it is concave."""
+    right = torch.stack([-(margins / t).logsumexp(1) for t in temperatures]).double().exp()
+    shift = (1 - right) / (margins.shape[1] - 1) - right  # the gain if every label were wrong
+    ceiling = 1 - 1 / margins.shape[1]
     rates = right.new_full((len(right), 1), ceiling / 2)
     for halving in range(2, 14):
         slope = (shift / (right + rates * shift)).sum(1, keepdim=True)
         rates += slope.sign() * ceiling / 2**halving
-    return rates
-
-
-def _shift(right: Tensor, classes: int) -> Tensor:
-    """What a label's probability would gain if every label were wrong."""
-    return (1 - right) / (classes - 1) - right
+    return (right + rates * shift).log().sum(1)

@@ -4,9 +4,8 @@ Output Decay flattens the logits of unlikely classes more than the leading ones.
 undoes that, but a power does. It keeps the order of the classes.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from lowkey.audit.calibration import (
     EVIDENCE,
     FEW_IMAGES,
     Calibration,
-    fit_calibration,
     log_likelihood,
     margins_of,
 )
@@ -46,13 +44,6 @@ def stored_calibration(saved: Mapping[str, Any]) -> tuple[float, Curve | None]:
     return saved["temperature"], Curve(curve["gain"], curve["exponent"]) if curve else None
 
 
-def fit_calibrator(logits: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:
-    """Fit on held-out `logits`, as a run does. The result calibrates that model's other logits."""
-    calibration = fit_calibration(logits, labels)
-    curve = fit_curve(logits, labels, calibration)
-    return partial(calibrated, temperature=calibration.temperature, curve=curve)
-
-
 @torch.inference_mode(False)  # which also turns gradients on
 def fit_curve(logits: Tensor, labels: Tensor, calibration: Calibration) -> Curve | None:
     """The most probable curve for held-out `logits`, if it clearly beats the temperature alone."""
@@ -63,9 +54,7 @@ def fit_curve(logits: Tensor, labels: Tensor, calibration: Calibration) -> Curve
     logarithms = torch.zeros(2, requires_grad=True)
 
     def cost() -> Tensor:
-        bent = _bend(margins, *logarithms.exp())
-        log_right = bent.log_softmax(1).gather(1, labels[:, None])[:, 0].double()
-        likelihood = log_likelihood(log_right, bent.shape[1], calibration.noise_rate)
+        likelihood = log_likelihood(_bend(margins, *logarithms.exp()), labels, calibration.noise)
         value = 0.5 * (logarithms / LOG_PRIOR).square().sum() - likelihood
         (logarithms.grad,) = torch.autograd.grad(value, logarithms)
         return value.detach()

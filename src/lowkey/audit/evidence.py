@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lowkey.audit.suspects import TrainingDynamics
+from lowkey.audit.dynamics import TrainingDynamics
 from lowkey.data.images import ImageSet
 
 
@@ -31,7 +31,18 @@ class Evidence:
     out_of_fold: Scored | None  # the training images, where a head was fitted
     dynamics: TrainingDynamics | None  # where epochs were trained
     mode: str
+    classes: list[str]
+    reviewed: dict[str, Tensor]  # by split, a mask of the images that a person has vouched for
     known: Scored | None = None  # a sample of the training images, as the final model sees them
+    taught: bool = False  # whether the network learned from the labels' posterior
+
+    @property
+    def held_out(self) -> dict[str, Scored]:
+        return {split: each for split, each in (("val", self.val), ("test", self.test)) if each}
+
+    @property
+    def images(self) -> dict[str, ImageSet]:
+        return {"train": self.train} | {split: each.images for split, each in self.held_out.items()}
 
     @property
     def validation(self) -> Scored | None:

@@ -1,98 +1,138 @@
-"""Training images whose labels are likely wrong, worst first."""
+"""Images worth a person's look: wrong labels, off-topic pictures and copies that conflict."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lowkey.audit.calibration import MIN_NOISE_RATE, Calibration
+from lowkey.audit.evidence import Scored
+from lowkey.audit.noise import Noise
+from lowkey.data.images import ImageSet
+from lowkey.data.splits import balanced_sample
+
+Reason = Literal["wrong-label", "off-topic", "conflicting-copy"]
+
+# The doubt from which a label is listed under noise. It is under a half, because the labels that
+# people get wrong are mostly those of images that the model is unsure of too.
+WORTH_A_LOOK = 0.2
+SHORT_LIST = 30
+NEIGHBOUR = 10  # so that a few off-topic images cannot vouch for each other
+CHUNK = 4096
 
 
-@dataclass(frozen=True)
-class Suspects:
-    """Positions in the training set, the class each looks like, and scores from 0 to 1."""
-
-    indices: Tensor
-    suggested: Tensor
-    scores: Tensor
-
-
-def suspects_from_logits(logits: Tensor, labels: Tensor, calibration: Calibration) -> Suspects:
-    """From out-of-fold logits. The score is the probability of any class but the label."""
-    logits, labels, classes = logits.cpu(), labels.cpu(), logits.shape[1]
-    log_odds, deficit = torch.zeros(2, len(labels))
-    for rows in torch.arange(len(labels)).split(4096):
-        against = _against(logits[rows] / calibration.temperature, labels[rows])
-        log_odds[rows], deficit[rows] = against.logsumexp(1), against.amax(1)
-    suggested = logits.argmax(1)
-
-    # By Bayes's rule, at the fitted noise rate, the label is more likely wrong than right.
-    rate = max(calibration.noise_rate, MIN_NOISE_RATE)
-    listed = log_odds > math.log((classes - 1) * (1 - rate) / rate)
-    if not calibration.noise_rate:
-        # The fit can miss noise. So also list an image that looks more like another class than
-        # that class's own images do on average (Northcutt et al., arXiv 1911.00068).
-        log_in_label = F.logsigmoid(-log_odds)
-        typical = labels.bincount(log_in_label.exp(), classes) / labels.bincount(minlength=classes)
-        listed |= (deficit + log_in_label).exp() >= typical[suggested].clamp(min=0.5)
-    return _ranked(log_odds, suggested, labels, listed)
+class Suspect(NamedTuple):
+    split: str
+    row: int
+    reason: Reason
+    suggested: int | None
+    score: float  # from 0 to 1
 
 
-class TrainingDynamics:
-    """Each image's mean margin over training (Pleiss et al., arXiv 2001.10528).
+class Opinion(NamedTuple):
+    """Of each image's label."""
 
-    A network can memorise a wrong label, but only after the image's look-alikes have pulled it
-    towards its true class for most of training.
+    doubt: Tensor  # the posterior probability that it is wrong
+    predicted: Tensor
+    listed: Tensor
+
+
+def judge_labels(
+    logits_of: Callable[[Tensor], Tensor], labels: Tensor, classes: int, calibration: Calibration
+) -> Opinion:
+    """`logits_of` gives the logits of some rows, from a model that has not memorised them."""
+    noise = calibration.noise or Noise.uniform(MIN_NOISE_RATE, classes)
+    doubt, of_label, confidence = torch.zeros(3, len(labels))
+    predicted = torch.zeros_like(labels)
+    for rows in torch.arange(len(labels)).split(CHUNK):
+        logits, own = logits_of(rows).cpu() / calibration.temperature, labels[rows, None]
+        doubt[rows] = noise.posterior(logits, labels[rows]).scatter_(1, own, 0).sum(1)
+        of_label[rows] = logits.softmax(1).gather(1, own)[:, 0]
+        confidence[rows], predicted[rows] = logits.softmax(1).max(1)
+    sizes = labels.bincount(minlength=classes)
+    # Nothing can vouch for a class's only image, and logits that all tie say nothing.
+    is_rival = (confidence > of_label) & (sizes[labels] > 1)
+    if calibration.noise:
+        return Opinion(doubt, predicted, is_rival & (doubt > WORTH_A_LOOK))
+    # The test can miss noise. So list a few images that look more like another class than that
+    # class's own images do on average (Northcutt et al., arXiv 1911.00068).
+    typical = (labels.bincount(of_label, classes) / sizes).clamp(min=0.5)
+    listed = is_rival & ((doubt > 0.5) | (confidence >= typical[predicted]))
+    most = max(SHORT_LIST, math.ceil(MIN_NOISE_RATE * len(labels)))
+    listed[(doubt * listed).argsort(descending=True, stable=True)[most:]] = False
+    return Opinion(doubt, predicted, listed)
+
+
+def off_topic(scored: Scored, among: Scored) -> Tensor:
+    """The rows that lie far from all images `among`, both for their set and for their class."""
+    if scored.features is None or among.features is None or len(among.images) <= 2 * NEIGHBOUR:
+        return torch.zeros(0, dtype=torch.int64)
+    sample, labels = balanced_sample(among.images.labels, CHUNK), scored.images.labels
+    bank, copies = F.normalize(among.features[sample].float()), among.images.copies[sample]
+    distances = torch.zeros(len(labels))
+    for rows in torch.arange(len(labels)).split(CHUNK):
+        cosines = F.normalize(scored.features[rows].float()) @ bank.T
+        cosines.masked_fill_(scored.images.copies[rows, None] == copies, -1)
+        distances[rows] = 1 - cosines.topk(NEIGHBOUR).values[:, -1]
+    far = distances > _far_out(distances, 3.0)
+    for label in labels[far].unique():  # a rare or varied class has few near neighbours
+        far[labels == label] &= distances[labels == label] > _far_out(
+            distances[labels == label], 1.5
+        )
+    return far.nonzero()[:, 0][distances[far].argsort(descending=True)]
+
+
+def list_suspects(
+    images: Mapping[str, ImageSet],
+    opinions: Mapping[str, Opinion],
+    strays: Mapping[str, Tensor],
+    reviewed: Mapping[str, Tensor],
+) -> list[Suspect]:
+    """Worst first, each image once, and none that a person has reviewed. All go by split."""
+    found = [
+        Suspect(split, row, "off-topic", None, 1.0)
+        for split, rows in strays.items()
+        for row in rows.tolist()
+    ]
+    found += _conflicts(images, opinions)
+    for split, (doubt, predicted, listed) in opinions.items():
+        columns = (each[listed].tolist() for each in (torch.arange(len(doubt)), predicted, doubt))
+        rows = zip(*columns, strict=True)
+        found += [Suspect(split, row, "wrong-label", rival, score) for row, rival, score in rows]
+    once: dict[tuple[str, int], Suspect] = {}
+    for suspect in found:
+        if not reviewed[suspect.split][suspect.row]:
+            once.setdefault((suspect.split, suspect.row), suspect)
+    return sorted(once.values(), key=lambda suspect: -suspect.score)
+
+
+def _conflicts(
+    images: Mapping[str, ImageSet], opinions: Mapping[str, Opinion]
+) -> Iterator[Suspect]:
+    """Copies of one picture under several labels, but for a majority that the model agrees with."""
+    pairs = torch.cat([torch.stack([each.copies, each.labels], 1) for each in images.values()])
+    pictures, sizes = pairs[:, 0].unique(return_counts=True)
+    votes: dict[int, Counter[int]] = {}
+    for picture, label in pairs[torch.isin(pairs[:, 0], pictures[sizes > 1])].tolist():
+        votes.setdefault(picture, Counter())[label] += 1
+    contested = torch.tensor([p for p, count in votes.items() if len(count) > 1], dtype=torch.int64)
+    for split, each in images.items():
+        for row in torch.isin(each.copies, contested).nonzero()[:, 0].tolist():
+            count, label = votes[int(each.copies[row])], int(each.labels[row])
+            rival = next(other for other, _ in count.most_common() if other != label)
+            if count[label] <= count[rival] or opinions[split].listed[row]:
+                score = max(0.5, float(opinions[split].doubt[row]))
+                yield Suspect(split, row, "conflicting-copy", rival, score)
+
+
+def _far_out(distances: Tensor, reach: float) -> Tensor:
+    """Tukey's fence: `reach` interquartile ranges above the third quartile.
+
+    In a varied set that could pass 1, the distance of unrelated images, so it stops short of that.
     """
-
-    def __init__(self, count: int, device: torch.device | str) -> None:
-        self.visits = torch.zeros(count, device=device)
-        self.deficits = torch.zeros(count, device=device)
-        # A running majority vote names the usual rival without a count for every class.
-        self.rivals = torch.zeros(count, dtype=torch.int64, device=device)
-        self.votes = torch.zeros(count, device=device)
-
-    @torch.no_grad()
-    def update(self, indices: Tensor, logits: Tensor, labels: Tensor) -> None:
-        """Record a batch, or a whole epoch, of distinct images."""
-        indices = indices.to(self.visits.device, non_blocking=True)
-        deficit, rival = _against(logits, labels).max(1)
-        self.visits[indices] += 1
-        self.deficits[indices] += deficit
-        weight = self.visits[indices]  # later opinions are better informed
-        votes = self.votes[indices] + torch.where(rival == self.rivals[indices], weight, -weight)
-        self.rivals[indices] = torch.where(votes < 0, rival, self.rivals[indices])
-        self.votes[indices] = votes.abs()
-
-    def suspects(self, labels: Tensor, noise_rate: float = 0.0) -> Suspects:
-        """As many images as the held-out `noise_rate` says are wrong.
-
-        The margin's sign alone would not do: a weak model is behind on most right labels too.
-        """
-        limit = math.ceil(max(noise_rate, MIN_NOISE_RATE) * len(labels))
-        deficits = (self.deficits / self.visits.clamp(min=1)).cpu()
-        return _ranked(deficits, self.rivals.cpu(), labels.cpu(), deficits > 0, limit)
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return dict(vars(self))
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        for name, tensor in vars(self).items():
-            tensor.copy_(state[name])
-
-
-def _ranked(
-    log_odds: Tensor, suggested: Tensor, labels: Tensor, listed: Tensor, limit: int | None = None
-) -> Suspects:
-    has_peers = labels.bincount()[labels] > 1  # nothing can vouch for a class's only image
-    indices = (listed & (suggested != labels) & has_peers).nonzero()[:, 0]
-    indices = indices[log_odds[indices].argsort(descending=True, stable=True)][:limit]
-    return Suspects(indices, suggested[indices], log_odds[indices].sigmoid())
-
-
-def _against(logits: Tensor, labels: Tensor) -> Tensor:
-    """By how much each other class beats the label; minus infinity for the label itself."""
-    logits, column = logits.float(), labels[:, None]
-    return (logits - logits.gather(1, column)).scatter_(1, column, -torch.inf)
+    low, high = distances.quantile(0.25), distances.quantile(0.75)
+    return high + (reach * (high - low)).minimum(2 / 3 * (1 - high).abs()) + 1e-4  # for rounding

@@ -2,52 +2,114 @@
 
 from dataclasses import dataclass, replace
 
+import torch
+from torch import Tensor
+
 from lowkey.audit.calibration import FEW_IMAGES, Calibration, fit_calibration
 from lowkey.audit.curve import Curve, fit_curve
 from lowkey.audit.evidence import Evidence
 from lowkey.audit.familiarity import Familiar, fit_familiar
-from lowkey.audit.suspects import Suspects, suspects_from_logits
+from lowkey.audit.suspects import Suspect, judge_labels, list_suspects, off_topic
 from lowkey.console import Notice
+
+NAMED_CONFUSIONS = 10
+GLARING = 0.9
 
 
 @dataclass(frozen=True)
 class Verdict:
     calibration: Calibration
     curve: Curve | None
-    suspects: Suspects
+    noise_rate: float
+    confusions: list[tuple[str, str, float]]  # a true class, a label, and the share given it
+    suspects: list[Suspect]
+    trusted: Tensor  # the rows of the training images that are no suspects, surest first
     warnings: list[Notice]
     familiar: Familiar | None
 
 
 def audit(evidence: Evidence) -> Verdict:
-    val, folds, labels = evidence.val, evidence.out_of_fold, evidence.train.labels
-    # A head has judged every training label, which says more than a small validation set.
-    of_folds = fit_calibration(*folds.fair()) if folds else Calibration()
-    calibration, curve = of_folds, None
-    if val and folds and len(val.images) < FEW_IMAGES:
-        # So few images move the head's temperature only on clear evidence.
-        logits, given = val.fair()
-        further = fit_calibration(logits / of_folds.temperature, given, of_folds.noise_rate)
-        calibration = replace(of_folds, temperature=of_folds.temperature * further.temperature)
-    elif val:
-        calibration = fit_calibration(*val.fair(), of_folds.noise_rate)
-        if evidence.mode == "scratch":  # on pretrained features a curve gains nothing
-            curve = fit_curve(*val.fair(), calibration)
+    of_train, calibration = _calibrations(evidence)
+    curve = None
+    if evidence.val and evidence.mode == "scratch":  # on pretrained features a curve gains nothing
+        curve = fit_curve(*evidence.val.fair(), calibration)
+    noisier = max(of_train, calibration, key=lambda each: each.noise_rate)
+    found = noisier.noise.confusions(NAMED_CONFUSIONS) if noisier.noise else []
+    confusions = [(evidence.classes[true], evidence.classes[given], s) for true, given, s in found]
+    return Verdict(
+        calibration,
+        curve,
+        noisier.noise_rate,
+        confusions,
+        *_suspects(evidence, of_train, calibration),
+        warnings=[*_noise_warning(noisier, confusions), *_warnings(calibration, curve, evidence)],
+        familiar=fit_familiar(evidence.known, evidence.val) if evidence.known else None,
+    )
 
+
+def _calibrations(evidence: Evidence) -> tuple[Calibration, Calibration]:
+    """That of the logits by which the training labels are judged, and that of the model."""
+    val, folds, dynamics = evidence.val, evidence.out_of_fold, evidence.dynamics
     if folds:
-        suspects = suspects_from_logits(folds.logits, labels, of_folds)
-    else:
-        assert evidence.dynamics is not None
-        suspects = evidence.dynamics.suspects(labels, calibration.noise_rate)
-    familiar = fit_familiar(evidence.known, val) if evidence.known else None
-    return Verdict(calibration, curve, suspects, _warnings(calibration, curve, evidence), familiar)
+        of_folds = fit_calibration(*folds.fair())
+        if val is None:
+            return of_folds, of_folds
+        logits, labels = val.fair()
+        # A few images move a head's temperature only on clear evidence.
+        start = of_folds.temperature if len(labels) < FEW_IMAGES else 1.0
+        fit = fit_calibration(logits / start, labels, of_folds.noise)
+        return of_folds, replace(fit, temperature=start * fit.temperature)
+    assert dynamics
+    if val is None:
+        return dynamics.calibration(evidence.train.labels), Calibration()
+    of_val = fit_calibration(*val.fair())
+    of_train = dynamics.calibration(evidence.train.labels, of_val.noise)
+    if evidence.taught and of_val.noise:
+        return of_train, fit_calibration(*val.fair(), taught=True)
+    if of_train.noise_rate > of_val.noise_rate:  # the training labels are more, and may show more
+        return of_train, fit_calibration(*val.fair(), of_train.noise)
+    return of_train, of_val
+
+
+def _suspects(
+    evidence: Evidence, of_train: Calibration, of_model: Calibration
+) -> tuple[list[Suspect], Tensor]:
+    """The suspects of every split, and the training images that can be trusted."""
+    folds, known, classes = evidence.out_of_fold, evidence.known, len(evidence.classes)
+    logits_of = (
+        folds.logits.__getitem__ if folds else evidence.dynamics and evidence.dynamics.logits
+    )
+    assert logits_of
+    opinions = {"train": judge_labels(logits_of, evidence.train.labels, classes, of_train)}
+    strays = {"train": off_topic(folds, folds)} if folds else {}
+    for split, scored in evidence.held_out.items():
+        # Test labels are often made with more care, so they must show noise of their own.
+        calibration = fit_calibration(*scored.fair()) if split == "test" else of_model
+        opinion = judge_labels(
+            scored.logits.__getitem__, scored.images.labels, classes, calibration
+        )
+        if split == "test" and not calibration.noise:
+            opinion.listed.logical_and_(opinion.doubt > GLARING)
+        opinions[split] = opinion
+        if known and evidence.mode != "scratch":
+            strays[split] = off_topic(scored, known)
+    suspects = list_suspects(evidence.images, opinions, strays, evidence.reviewed)
+    order = opinions["train"].doubt.argsort(stable=True)
+    listed = torch.tensor(
+        [each.row for each in suspects if each.split == "train"], dtype=torch.long
+    )
+    return suspects, order[~torch.isin(order, listed)]
+
+
+def _noise_warning(fit: Calibration, confusions: list[tuple[str, str, float]]) -> list[Notice]:
+    message = f"About {fit.noise_rate:.0%} of the labels look wrong."
+    if named := [f"{s:.0%} of “{true}” as “{given}”" for true, given, s in confusions[:3]]:
+        message += f" The commonest mistakes are to label {', '.join(named)}."
+    return [Notice(code="label-noise", message=message)] if fit.noise else []
 
 
 def _warnings(calibration: Calibration, curve: Curve | None, evidence: Evidence) -> list[Notice]:
     warnings = []
-    if calibration.noise_rate:
-        message = f"About {calibration.noise_rate:.0%} of the labels look wrong."
-        warnings.append(Notice(code="label-noise", message=message))
     if calibration.temperature == 1 and curve is None:
         advice = f"That takes {FEW_IMAGES} validation images: add more."
         is_supplied = evidence.val and evidence.val.images.store is not evidence.train.store

@@ -18,6 +18,7 @@ from lowkey.cli.observe import observe
 from lowkey.cli.predict import evaluate, predict
 from lowkey.cli.report import report
 from lowkey.cli.reproduce import reproduce
+from lowkey.cli.review import review
 from lowkey.cli.train import resume, train
 from lowkey.console import note
 from lowkey.errors import Interrupted, UsageError, is_out_of_memory
@@ -60,7 +61,7 @@ app = typer.Typer(
 )
 for command in (
     *(train, resume, evaluate, predict, inspect, export),
-    *(compare, reproduce, report, observe, cache),
+    *(compare, reproduce, report, review, observe, cache),
 ):
     app.command()(command)
 

@@ -44,6 +44,7 @@ _FLAGS: list[tuple[str, Any, str | None, str]] = [
     ("finetune", bool, None, "Train all of a pretrained network, not only its head."),
     ("no_flip", bool, None, "Never mirror images, even where that looks safe."),
     ("label_noise", str, "KIND:RATE", "Corrupt training labels: symmetric:0.2 or pair:0.2."),
+    ("corrections", str, "FILE", "Keep, relabel and drop images, as saved by lowkey review."),
     ("per_class", int, "N", "Train on that many images of each class."),
     ("seed", int, "N", "Fixes the weights, the splits, the batches and the noise."),
     ("device", str, "NAME", _DEVICE),

@@ -9,7 +9,7 @@ import typer
 
 from lowkey.cli.flags import AsJson, Recipe, with_train_flags
 from lowkey.console import counted, say
-from lowkey.errors import UsageError
+from lowkey.errors import UsageError, quoted
 
 
 @with_train_flags
@@ -108,7 +108,8 @@ def _say_summary(summary: Mapping[str, Any], folder: Path) -> None:
     counts = summary.get("class_counts", [1])
     say(f"Trained in {summary['train_seconds']:,.1f} s.")
     if summary["suspect_count"]:
-        say(f"Labels worth a look: {summary['suspect_count']:,}, in {folder / SUSPECTS}")
+        say(f"Images worth a look: {summary['suspect_count']:,}, in {folder / SUSPECTS}")
+        say(f"To go through them: lowkey review {quoted(str(folder))}")
     for split, title in (("val", "Validation"), ("test", "Test")):
         if summary[split]:
             say(describe_scores(title, summary[split], counts))

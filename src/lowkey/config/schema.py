@@ -31,6 +31,7 @@ class DataConfig:
     validation: Amount = 0.1  # held out where the data has no `val`: a share, or from 1 a count
     per_class: Count = 0  # images trained on; 0 for all
     label_noise: str = "off"
+    corrections: str = ""  # a CSV of a reviewer's decisions
     path_column: str = ""
     label_column: str = ""
     group_column: str = ""
@@ -109,6 +110,7 @@ class LossConfig:
     schedule: Literal["constant", "linear-up", "linear-down", "warm-up"] = "constant"
     label_smoothing: Share = 0.0
     confidence_penalty: Amount = 0.0
+    resist_noise: bool = False  # acts only where the labels show noise
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ FLAGS = {
     "output_decay": "loss.output_decay",
     "depth": "depth.schedule",
     "label_noise": "data.label_noise",
+    "corrections": "data.corrections",
     "per_class": "data.per_class",
     "path_column": "data.path_column",
     "label_column": "data.label_column",

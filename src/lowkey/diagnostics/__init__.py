@@ -1,6 +1,5 @@
 """The analyses of the report, for any model or its logits."""
 
-from lowkey.audit.curve import fit_calibrator
 from lowkey.audit.metrics import (
     accuracy_interval,
     class_scores,
@@ -10,6 +9,7 @@ from lowkey.audit.metrics import (
     reliability,
     score,
 )
+from lowkey.diagnostics.calibrator import fit_calibrator
 from lowkey.diagnostics.features import classifier_features, feature_plane
 from lowkey.diagnostics.layers import active_units, weight_histograms
 from lowkey.diagnostics.outputs import OutputStatistics, output_statistics

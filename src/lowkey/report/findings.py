@@ -207,9 +207,8 @@ def _use_advice(shown_run: ShownRun, held_out: HeldOut) -> list[str]:
 def _data_advice(shown_run: ShownRun) -> list[str]:
     sentences = []
     if count := shown_run.summary["suspect_count"]:
-        sentences.append(
-            f"Check {counted(count, 'training label')} that may be wrong: suspects.csv."
-        )
+        where = shown_run.command("review {run}") if shown_run.can_review else "suspects.csv."
+        sentences.append(f"Check {counted(count, 'suspect image')}: {where}")
     if count := len(shown_run.summary["skipped"]):
         command = shown_run.command("inspect {data}{columns}")
         sentences.append(f"{counted(count, 'file')} could not be used. To see why: {command}")

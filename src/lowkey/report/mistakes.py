@@ -46,7 +46,14 @@ def mistake_blocks(shown_runs: Sequence[ShownRun]) -> Iterator[Block]:
             yield gallery("mistakes", "Most confident mistakes", "It made no mistake.")
         else:
             yield LeftOut(shown_run.titled("Confusion matrix, class scores, mistakes"), NO_HELD_OUT)
-        yield gallery("suspects", "Likely wrong training labels", "No label looks wrong.")
+        yield gallery("suspects", "Likely wrong labels", "No label looks wrong.")
+        if confusions := shown_run.summary.get("confusions"):
+            yield Table(
+                shown_run.titled("Classes that the labels confuse"),
+                ["True class", "Labelled as", "Share of the class"],
+                [[each["class"], each["label"], f"{each['share']:.0%}"] for each in confusions],
+                "Estimated together with the temperature. A clearer rule for these may help most.",
+            )
 
 
 def _confusion(shown_run: ShownRun, held_out: HeldOut) -> Chart:

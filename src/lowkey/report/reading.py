@@ -15,6 +15,7 @@ from lowkey.diagnostics.outputs import output_statistics
 from lowkey.errors import UsageError, quoted, resume_command
 from lowkey.report.canvas import COLOURS, Legend, series
 from lowkey.report.privacy import from_home, without_folders
+from lowkey.runs import review
 from lowkey.runs.exhibits import load_exhibits
 from lowkey.runs.folder import STUDY, Run
 from lowkey.runs.records import StudyResults
@@ -73,6 +74,10 @@ class ShownRun:
         size = output_statistics(logits, labels)["mean_abs_output"]
         scaled = outcomes(logits, labels, calibrate=self.run.calibrated)
         return HeldOut(split, list(found.names), labels, outcomes(logits, labels), scaled, size)
+
+    @property
+    def can_review(self) -> bool:
+        return (self.run.path / review.FILE).exists()
 
     def command(self, template: str) -> str:
         """A command, with {run}, {data} and {columns} filled in. It gives no folder away."""

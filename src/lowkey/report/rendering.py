@@ -6,6 +6,8 @@ import itertools
 import re
 import textwrap
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
 
@@ -20,7 +22,7 @@ from lowkey.runs.folder import REPORT
 
 FORMATS = ("png", "pdf", "svg")
 # By these, lowkey knows the files that it may replace.
-_PAGE_MARK = '<p class="soft">lowkey report</p>'
+_PAGE_MARK = '<p class="soft">lowkey {}</p>'
 _FIGURE_MARK = "Drawn by lowkey report"
 
 
@@ -28,39 +30,57 @@ def write_page(page: Page, out: Path, figures: Path | None = None, format: str =
     """Write to `out`, an HTML file or a folder for `report.html`. Call it within `house_style`."""
     if format not in FORMATS:
         raise unknown("figure format", format, FORMATS)
-    if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
-        out /= REPORT
+    out = html_path(out, REPORT)
     charts = [block for block in _blocks(page) if isinstance(block, Chart)]
     saved = {figures / f"{chart.name}.{format}": chart for chart in charts} if figures else {}
-    try:
-        _check_ours(out, _PAGE_MARK, "--out")
+    with writing(out, "report"):
         for path in saved:
             _check_ours(path, _FIGURE_MARK, "--figures")
-        out.parent.mkdir(parents=True, exist_ok=True)
         write_text(out, _html(page))
         _save_figures(saved, page.caveat, format)
-    except OSError as error:
-        raise UsageError(f"Could not write the report: {error}") from error
     return out
 
 
-def _check_ours(path: Path, mark: str, flag: str) -> None:
+def html_path(out: Path, name: str) -> Path:
+    """`out` if it names an HTML file, and else `name` in that folder."""
+    return out / name if out.is_dir() or out.suffix.lower() not in (".html", ".htm") else out
+
+
+@contextmanager
+def writing(out: Path, command: str) -> Iterator[None]:
+    """Make way for the page of `command`, which replaces no file but its own."""
+    try:
+        _check_ours(out, _PAGE_MARK.format(command), "--out", command)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise UsageError(f"Could not write the {command}: {error}") from error
+
+
+def packaged(name: str) -> str:
+    return resources.files("lowkey.report").joinpath(name).read_text(encoding="utf-8")
+
+
+def render(template: str, **values: object) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["svg"] = _svg
+    return environment.from_string(packaged(template)).render(values)
+
+
+def _check_ours(path: Path, mark: str, flag: str, command: str = "report") -> None:
     if path.exists() and path.stat().st_size and mark.encode() not in path.read_bytes():
         raise UsageError(
-            f"{path} exists already, and is not from lowkey's report. "
+            f"{path} exists already, and is not from lowkey's {command}. "
             f"Choose another {flag}, or move that file away."
         )
 
 
 def _html(page: Page) -> str:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["svg"] = _svg
-    source = resources.files("lowkey.report").joinpath("page.html").read_text(encoding="utf-8")
     sections = {title: groups for title, b in page.sections.items() if (groups := _grouped(b))}
     left_out = [block for block in _blocks(page) if isinstance(block, LeftOut)]
-    return environment.from_string(source).render(page=page, sections=sections, left_out=left_out)
+    return render("page.html", page=page, sections=sections, left_out=left_out)
 
 
 def _blocks(page: Page) -> list[Block]:

@@ -3,7 +3,7 @@
 import base64
 import io
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lowkey.audit.evidence import Scored
 from lowkey.audit.metrics import outcomes
-from lowkey.audit.suspects import Suspects
+from lowkey.audit.suspects import Suspect
 from lowkey.data.images import ImageSet
 from lowkey.diagnostics.features import classifier_features, feature_plane
 from lowkey.diagnostics.layers import active_units, convolutions, final_layer, weight_histograms
@@ -32,18 +32,19 @@ PLOTTED_IMAGES = 1000
 def save_exhibits(
     classifier: Classifier,
     held_out: Scored | None,
-    train: ImageSet,
-    suspects: Suspects,
+    images: Mapping[str, ImageSet],
+    suspects: Sequence[Suspect],
 ) -> None:
     """`held_out` is the test split, or else the validation split.
 
     An analysis that does not apply is stored as the sentence that says why.
     """
+    train = images["train"]
     model, shown = classifier.model, held_out.images if held_out else train
     analyses: dict[str, Callable[[], object]] = {
         "weights": lambda: _weights(model),
         "active_units": lambda: _active_units(classifier, shown, len(train)),
-        "suspects": lambda: _suspects(train, suspects),
+        "suspects": lambda: _suspects(images, suspects),
     }
     if held_out:
         analyses["features"] = lambda: _features(model, held_out.logits, shown.labels)
@@ -65,6 +66,15 @@ def total_active_units(folder: Path) -> float | None:
     """Equation 3 summed over positions, for a run to which it applies."""
     units = load_exhibits(folder).get("active_units")
     return sum(map(sum, units["counts"])) if isinstance(units, dict) else None
+
+
+def thumbnail(images: ImageSet, row: int, side: int = THUMBNAIL_SIDE) -> str:
+    """An image as the model saw it, as a JPEG in base 64."""
+    pixels = images.take(torch.tensor([row]))[0].permute(1, 2, 0).squeeze(2).cpu()
+    picture, jpeg = Image.fromarray(pixels.numpy()), io.BytesIO()
+    picture.thumbnail((side, side))
+    picture.save(jpeg, "JPEG", quality=90, subsampling=0)
+    return base64.b64encode(jpeg.getvalue()).decode()
 
 
 def _weights(model: nn.Module) -> dict[str, object]:
@@ -100,21 +110,17 @@ def _mistakes(images: ImageSet, logits: Tensor, classifier: Classifier) -> list[
     ]
 
 
-def _suspects(images: ImageSet, suspects: Suspects) -> list[dict[str, object]]:
-    rows = suspects.indices[:THUMBNAILS].tolist()
-    return [_exhibit(images, row, suspects.suggested[rank]) for rank, row in enumerate(rows)]
+def _suspects(images: Mapping[str, ImageSet], suspects: Sequence[Suspect]) -> list[object]:
+    first = [suspect for suspect in suspects if suspect.suggested is not None][:THUMBNAILS]
+    return [_exhibit(images[each.split], each.row, each.suggested) for each in first]
 
 
-def _exhibit(images: ImageSet, row: int, predicted: Tensor) -> dict[str, object]:
-    pixels = images.take(torch.tensor([row]))[0].permute(1, 2, 0).squeeze(2).cpu()
-    picture, jpeg = Image.fromarray(pixels.numpy()), io.BytesIO()
-    picture.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-    picture.save(jpeg, "JPEG", quality=90, subsampling=0)
+def _exhibit(images: ImageSet, row: int, predicted: object) -> dict[str, object]:
     return {
         "name": images.names[row],
         "label": images.labels[row],
         "predicted": predicted,
-        "jpeg": base64.b64encode(jpeg.getvalue()).decode(),
+        "jpeg": thumbnail(images, row),
     }
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict, TypeVar, cas
 
 import msgspec
 
+from lowkey.audit.suspects import Reason
 from lowkey.console import Notice
 from lowkey.data.view import View
 from lowkey.models.network import ModelSpec
@@ -34,6 +35,7 @@ class Origin(Versioned):
     """`run.json`: what the run began with."""
 
     fingerprint: str  # of the data
+    corrections: NotRequired[str]  # their digest
     start: NotRequired[str]  # of a custom network's layers, and of an earlier run's weights
     versions: dict[str, str]
     device: str
@@ -134,6 +136,7 @@ class Epoch(TypedDict):
     test: NotRequired[EpochScores]
     depth: NotRequired[EpochDepth]
     step: NotRequired[StepForm]
+    resisted_noise: NotRequired[float]  # the rate that this epoch trained against
 
 
 class Depth(TypedDict):
@@ -144,6 +147,10 @@ class Depth(TypedDict):
 class BestEpoch(TypedDict):
     epoch: int
     accuracy: float
+
+
+# "class" is a keyword.
+Confusion = TypedDict("Confusion", {"class": str, "label": str, "share": float})
 
 
 class Summary(Versioned, StoredCalibration):
@@ -158,6 +165,7 @@ class Summary(Versioned, StoredCalibration):
     val: CalibratedScores | None
     test: CalibratedScores | None
     noise_rate: float
+    confusions: NotRequired[list[Confusion]]
     suspect_count: int
     output_decay: float
     weight_decay: float
@@ -215,6 +223,23 @@ class Exhibits(TypedDict, total=False):
     features: Features | str
     mistakes: list[Exhibit] | str
     suspects: list[Exhibit] | str
+
+
+class ReviewedImage(TypedDict):
+    split: str  # of the data, whatever the run held out
+    path: str
+    reason: Reason
+    label: Index
+    suggested: Index | None
+    jpeg: str
+
+
+class Review(TypedDict):
+    """`review.json`: what `lowkey review` shows."""
+
+    suspects: list[ReviewedImage]
+    examples: list[list[str]]  # JPEGs, by class
+    corrections: list[tuple[str, str, str, str]]  # that the run was trained with
 
 
 class Figure(TypedDict):

@@ -10,7 +10,12 @@ from lowkey.errors import InapplicableError, UsageError, unknown
 from lowkey.studies.plan import Arm, Study, check_size, describe, differing, identify
 from lowkey.studies.variants import Variant, grid, parse_variant, without_idle_details
 
-PLAIN = {"loss.output_decay": "off", "loss.label_smoothing": 0.0, "depth.schedule": "off"}
+PLAIN = {
+    "loss.output_decay": "off",
+    "loss.label_smoothing": 0.0,
+    "loss.resist_noise": False,
+    "depth.schedule": "off",
+}
 
 
 def plan_comparison(

@@ -22,7 +22,7 @@ _NEXT = ".checkpoint.partial"
 _MOVABLE = (
     *("data.source", "data.path_column", "data.label_column", "model.weights", "model.init"),
     *("train.device", "train.precision", "train.step", "train.checkpoint_seconds"),
-    "train.tensorboard",
+    *("train.tensorboard", "data.corrections"),
 )
 
 
@@ -77,6 +77,7 @@ def _upgraded(stored: dict[str, Any]) -> Checkpoint:
         }
         outputs = stored["tally"]["outputs"]
         stored["tally"]["outputs"] = {"sums": outputs["_sums"], "count": outputs["_count"]}
+        stored["tally"]["dynamics"] = {}  # they kept only margins, so the record starts anew
     return Checkpoint(**stored)
 
 

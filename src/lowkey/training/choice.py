@@ -15,7 +15,7 @@ from lowkey.data.listing import UNLABELLED
 from lowkey.data.readers.official import SAMPLE
 from lowkey.data.sources import Source
 from lowkey.errors import InapplicableError, UsageError
-from lowkey.runs.records import CalibratedScores
+from lowkey.runs.records import Summary
 from lowkey.seeding import stream
 from lowkey.training.inputs import Inputs
 from lowkey.training.run import train_run
@@ -68,32 +68,39 @@ def _race(source: Source, settings: Settings) -> tuple[str | None, str]:
     order = labelled[torch.randperm(len(labelled), generator=stream(0, "trial")).numpy()]
     rows = np.sort(order[: min(TRIAL_IMAGES, total)])
     sample = replace(source, splits={"train": listing.select(rows)}, warnings=[])
-    trial = settings | {"data.validation": HELD_OUT, "data.per_class": 0}
+    trial = settings | {"data.validation": HELD_OUT, "data.per_class": 0, "data.corrections": ""}
 
     console.note(f"Trying a pretrained head and a network from scratch on {len(rows):,} images.")
     scratch = _trial(sample, "small", trial)
-    if not scratch:
+    if not (scratch and scratch["val"]):
         return None, ""
     tried = f"In a trial on {len(rows):,} images, a network from scratch scored "
-    tried += f"{scratch['accuracy']:.1%}"
-    if scratch["brier"] < SOLVED:
+    tried += f"{scratch['val']['accuracy']:.1%}"
+    if scratch["val"]["brier"] < SOLVED:
         return "small", f"{tried}, which leaves pretrained weights nothing to gain."
     head = _trial(sample, "photos", trial)
-    if not head:
+    if not (head and head["val"]):
         return None, ""
-    tried += f" and a pretrained head {head['accuracy']:.1%}"
-    if head["brier"] < scratch["brier"] * (total / len(rows)) ** -SCRATCH_GAINS:
+    tried += f" and a pretrained head {head['val']['accuracy']:.1%}"
+    # More images do not shrink the errors that wrong labels cause, and a Brier score against such
+    # labels punishes the confidence that is right for the true ones.
+    noise = max(head["noise_rate"], scratch["noise_rate"])
+    of_head, of_scratch = (
+        max(0, 1 - val["accuracy"] - noise) if noise else val["brier"]
+        for val in (head["val"], scratch["val"])
+    )
+    if of_head < of_scratch * (total / len(rows)) ** -SCRATCH_GAINS:
         return "photos", f"{tried}, so the head was chosen."
-    why = f", as it gains more from all {total:,} images" * (head["brier"] < scratch["brier"])
+    why = f", as it gains more from all {total:,} images" * (of_head < of_scratch)
     return "small", f"{tried}. The first was chosen{why}."
 
 
-def _trial(sample: Source, recipe: str, settings: Settings) -> CalibratedScores | None:
+def _trial(sample: Source, recipe: str, settings: Settings) -> Summary | None:
     """None for a trial that fails. If the fault is the data's, the run itself will name it."""
     with tempfile.TemporaryDirectory() as folder, console.silence():
         try:
             config = choose_config(sample, recipe, settings)
-            return train_run(config, Path(folder), Inputs(sample)).summary["val"]
+            return train_run(config, Path(folder), Inputs(sample)).summary
         except UsageError:
             return None
         except KeyboardInterrupt:  # there is no run to resume yet

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lowkey.audit.calibration import calibrated_likelihood
+from lowkey.audit.dynamics import TrainingDynamics
 from lowkey.audit.evidence import Evidence, Scored
-from lowkey.audit.suspects import TrainingDynamics
 from lowkey.data.images import ImageSet
 from lowkey.data.related import groups_by_features
 from lowkey.data.splits import balanced_sample
@@ -158,6 +158,8 @@ def fit_frozen(classifier: Classifier, plan: Plan, started: float) -> Fit:
         penalty=training.loss.penalty,
         label_smoothing=training.loss.label_smoothing,
         confidence_penalty=training.loss.confidence_penalty,
+        resist_noise=training.loss.resist_noise,
+        reviewed=plan.corrections.reviewed("train", train),
         seed=training.train.seed,
     )
     out_of_fold = Scored(train, head.out_of_fold_logits, features, head.judged)
@@ -169,7 +171,8 @@ def fit_epochs(classifier: Classifier, plan: Plan, context: Context, head: Fit |
     """Run the epochs, after any `head`, whose strength they keep."""
     training = replace(plan.training, beta=head.beta) if head else plan.training
     context.world.meet()  # another machine may still be computing features
-    loop = Loop(classifier, plan.splits, training, plan.settings, context)
+    reviewed = plan.corrections.reviewed("train", plan.splits.train)
+    loop = Loop(classifier, plan.splits, training, plan.settings, context, reviewed)
     history = loop.run()
 
     model = plan.build().eval()  # plain: no gates and no fast paths
@@ -198,4 +201,13 @@ def held_out_evidence(fit: Fit, plan: Plan) -> Evidence:
         known = Scored(images, folds.logits[rows], folds.features[rows])
     else:
         known = fit.score(images)
-    return Evidence(splits.train, val, test, folds, fit.dynamics, plan.mode, known)
+    reviewed = {
+        split: plan.corrections.reviewed(split, each)
+        for split, each in vars(splits).items()
+        if each
+    }
+    classes = plan.dataset.classes
+    taught = any("resisted_noise" in row for row in fit.metrics[: fit.selected_epoch])
+    return Evidence(
+        splits.train, val, test, folds, fit.dynamics, plan.mode, classes, reviewed, known, taught
+    )

@@ -1,5 +1,6 @@
 """A linear classifier on frozen features, with its regularisation chosen out of fold."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from lowkey import decay
 from lowkey.audit.calibration import calibrated_likelihood, fit_calibration
+from lowkey.audit.evening import evening_bias, is_clearly_worse
+from lowkey.audit.suspects import judge_labels
 from lowkey.data.splits import stratified_folds
 
 FOLDS = 5
@@ -18,6 +21,7 @@ MIN_SEARCH_IMAGES = 30  # with fewer, a choice would be chance
 WEIGHT_DECAYS = tuple(10 ** (half / 2) for half in range(-14, -1))
 MIN_GAIN = 1e-3  # in mean log-likelihood, for the search to take a step
 ASSUMED_NOISE = 0.8  # far above any real noise rate, because a regularised head is under-confident
+MOST_LEFT_OUT = 0.7  # of the images with one label, so that no class is lost
 BIAS_INPUT = 0.3  # the bias is the weight of this constant feature, and decays like the others
 CHUNK_LOGITS = 2**21
 
@@ -42,11 +46,14 @@ def fit_head(
     penalty: Literal["l2", "l1", "kl"] = "l2",
     label_smoothing: float = 0.0,
     confidence_penalty: float = 0.0,
+    resist_noise: bool = False,
+    reviewed: Tensor | None = None,
     seed: int = 0,
 ) -> HeadFit:
     """Choose among the `betas`, and a weight decay if none is given, then fit on all images.
 
-    The weight decay is that of a classifier on features of unit length.
+    The weight decay is that of a classifier on features of unit length. With `resist_noise`,
+    doubtful labels of classes that get confused are left out, unless a person has `reviewed` them.
     """
     head = model.head
     device, classes = head.weight.device, head.out_features
@@ -76,13 +83,28 @@ def fit_head(
         weights = problem.solve(~held_out, loss, torch.cat([weights, rest], 1))
         logits = problem.logits(weights, held_out)
 
-    everything = torch.ones(len(labels), 1, dtype=torch.bool)
-    final = problem.solve(everything, loss, weights.mean(1, keepdim=True))
+    rows, used = judged.any(1), torch.ones(len(labels), 1, dtype=torch.bool)
+    bias = None
+    if resist_noise and (doubted := _doubted(logits, labels, rows)) is not None:
+        kept = ~doubted[:, None] if reviewed is None else (~doubted | reviewed)[:, None]
+        # The strong decay that withstood the wrong labels is not needed without them.
+        eased = weight_decay if weight_decay is not None else _usual_decay(problem)
+        plainer = replace(loss, assumed_noise=0.0, weight_decay=min(loss.weight_decay, eased))
+        refitted = problem.solve(~held_out & kept, plainer, weights)
+        again = problem.logits(refitted, held_out)
+        if not is_clearly_worse(again[rows], logits[rows], labels[rows]):
+            loss, weights, logits, used = plainer, refitted, again, kept
+        bias = evening_bias(logits[rows], labels[rows], fit_calibration(logits[rows], labels[rows]))
+
+    final = problem.solve(used, loss, weights.mean(1, keepdim=True))
     final = problem.axes @ final[:, 0]
     with torch.no_grad():
         head.weight.copy_(final[:-1].T / head.length)
         head.bias.copy_(final[-1] * BIAS_INPUT)
-    return HeadFit(loss.beta, loss.weight_decay, logits, judged.any(1))
+        if bias is not None:
+            head.bias += bias.to(device)
+            logits += bias
+    return HeadFit(loss.beta, loss.weight_decay, logits, rows)
 
 
 @dataclass(frozen=True)
@@ -191,8 +213,7 @@ def _search(
     """Climb the grid of both strengths, while a step raises the out-of-fold likelihood."""
     auto = decay.auto_beta(problem.classes)
     strengths = WEIGHT_DECAYS if weight_decay is None else (weight_decay,)
-    usual = min(1 / len(held_out), 0.01 / problem.classes)
-    here = (_nearest(betas, auto), _nearest(strengths, usual))
+    here = (_nearest(betas, auto), _nearest(strengths, _usual_decay(problem)))
 
     folds = 1 + int((judged.sum(0).cumsum(0)[:-1] < SEARCH_IMAGES).sum())
     held_out, rows = held_out[:, :folds], judged[:, :folds].any(1)
@@ -217,6 +238,29 @@ def _search(
             steps = [step, (0, 1), (0, -1), (1, 0), (-1, 0)]
     calibration = fit_calibration(problem.logits(best.weights, held_out)[rows], labels)
     return replace(best, is_noisy=calibration.noise_rate > 0)
+
+
+def _usual_decay(problem: _Problem) -> float:
+    return min(1 / len(problem.labels), 0.01 / problem.classes)
+
+
+def _doubted(logits: Tensor, labels: Tensor, judged: Tensor) -> Tensor | None:
+    """A mask of the labels to leave out, if some classes are confused with others.
+
+    Every label loses at least the same share. Otherwise a class that is given too often would
+    keep its wrong labels, which the head has learned to agree with.
+    """
+    calibration = fit_calibration(logits[judged], labels[judged])
+    if not (calibration.noise and calibration.noise.confusions(1)):
+        return None
+    doubt, _, doubted = judge_labels(logits.__getitem__, labels, logits.shape[1], calibration)
+    share = float(doubted.float().mean())
+    for label in labels.unique():
+        rows = (labels == label).nonzero()[:, 0]
+        rows = rows[doubt[rows].argsort(descending=True, stable=True)]
+        doubted[rows[: int(share * len(rows))]] = True
+        doubted[rows[math.floor(MOST_LEFT_OUT * len(rows)) :]] = False
+    return doubted & judged
 
 
 def _nearest(grid: Sequence[float], value: float) -> int:

@@ -46,7 +46,7 @@ class Learner:
         self.device = device = training.device
         self.steps_per_epoch = steps_per_epoch
         self.total_steps = steps_per_epoch * training.train.epochs
-        self.steps_taken = 0
+        self.steps_taken, self._label_dimensions = 0, 1
         self.dtype = training.dtype
         capturable = graphs.graphs_for(device) is not None
         self.model = model.to(device)
@@ -77,9 +77,13 @@ class Learner:
     def step(self, images: Tensor, labels: Tensor, mixed: Mixed | None) -> tuple[Tensor, Tensor]:
         """Train on this process's `images`. `labels` and the returned logits cover all processes.
 
+        `labels` are classes, or each image's probability of every class.
         Each process computes the whole batch's loss, so that it is the loss of a lone process.
         """
         targets = self._targets(labels, mixed)
+        if labels.ndim != self._label_dimensions:
+            self._label_dimensions = labels.ndim
+            self.release_graphs()  # which take one shape
         self.fastest.prepare(self, images, targets)
         self._advance_schedules()
         result = self.fastest(images, targets, self.depth.alive if self.depth else ())
@@ -176,7 +180,10 @@ class Learner:
         logits = self.world.gather(logits, len(target))
         if mixing:
             classes = torch.arange(logits.shape[1], device=logits.device)
-            own, partner = ((labels[:, None] == classes).float() for labels in targets[:2])
+            own, partner = (
+                labels if labels.ndim == 2 else (labels[:, None] == classes).float()
+                for labels in targets[:2]
+            )
             target = partner.lerp(own, targets[2][:, None])
         loss = self.criterion(logits, target)
         if weight := self.training.loss.confidence_penalty:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import Any, cast
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
+from lowkey.audit.calibration import fit_calibration
 from lowkey.audit.metrics import score
 from lowkey.augment.pipeline import Augment
 from lowkey.config.settings import Settings
@@ -36,6 +38,7 @@ from lowkey.training.context import Context
 from lowkey.training.learner import Learner
 from lowkey.training.plan import Training
 from lowkey.training.tally import Tally
+from lowkey.training.teacher import CHECKED_IMAGES, Teacher, is_check_due
 from lowkey.training.tensorboard import log_epoch
 
 CHECKPOINT_SHARE = 0.01  # of the time, at most, for checkpoints at the ends of epochs
@@ -47,6 +50,7 @@ class History:
     metrics: list[Epoch] = field(default_factory=list)  # one for each finished epoch
     selected_epoch: int = 0
     selected_weights: dict[str, Tensor] = field(default_factory=dict)
+    teacher: dict[str, Any] | None = None  # its state, once the labels have shown noise
     # The current epoch so far.
     seconds: float = 0.0
     expected_depth: float = 0.0
@@ -63,8 +67,12 @@ class Loop:
         training: Training,
         settings: Settings,
         context: Context,
+        reviewed: Tensor,
     ) -> None:
-        """`settings` are only recorded, so that a resumed run can be held to them."""
+        """`settings` are only recorded, so that a resumed run can be held to them.
+
+        The labels of the training images that `reviewed` marks are never doubted.
+        """
         self.classifier, self.training, self.on_epoch = classifier, training, context.on_epoch
         self.folder, self.device = classifier.path, classifier.device
         self.world, self.lane = context.world, context.lane
@@ -77,8 +85,10 @@ class Loop:
         self.images = splits.train.to(self.device)
         scored = {"val": splits.val, "test": splits.test if training.train.track_test else None}
         self.scored = {name: images.to(self.device) for name, images in scored.items() if images}
-        self.tally = Tally(splits.train.labels, self.device)
+        self.tally = Tally(splits.train.labels, len(classifier.classes), self.device)
         self.history = History(settings)
+        self.teacher: Teacher | None = None
+        self.reviewed = reviewed.to(self.device)
         self.has_stepped = False
         self.saved_at, self.saving_took = time.monotonic(), 0.0
 
@@ -109,12 +119,37 @@ class Loop:
             images, indices, epoch=epoch, step=learner.steps_taken, shard=rank
         )
         with nullcontext() if self.has_stepped else self.lane.claiming_memory():
-            logits, loss = learner.step(batch, self.tally.labels[on_device], mixed)
+            logits, loss = learner.step(batch, self._targets(on_device), mixed)
         self.has_stepped = True
         self.tally.add(on_device, logits, loss)
         if learner.depth:
             self.history.expected_depth += 1 - fmean(learner.depth.death_rates)
             self.history.realized_depth += fmean(learner.depth.shares_run)
+
+    def _targets(self, rows: Tensor) -> Tensor:
+        labels, dynamics = self.tally.labels[rows], self.tally.dynamics
+        if self.teacher is None:
+            return labels
+        given = torch.zeros(len(rows), dynamics.classes, device=self.device)
+        given.scatter_(1, labels[:, None], 1.0)
+        taught = self.teacher.targets(dynamics.logits(rows), labels)
+        return given.where(self.reviewed[rows, None], taught)
+
+    def _next_teacher(self, finished: int, val: Tensor | None) -> dict[str, Any] | None:
+        """Its state after `finished` epochs, whose last gave the logits `val`."""
+        teacher, labels, dynamics = self.teacher, self.tally.labels, self.tally.dynamics
+        if teacher is None and is_check_due(finished, self.training.train.epochs, len(labels)):
+            noise = None if val is None else fit_calibration(val, self.scored["val"].labels).noise
+            calibration = dynamics.calibration(self.images.labels, noise, CHECKED_IMAGES)
+            if calibration.noise:
+                teacher = Teacher.start(calibration, dynamics, labels)
+                note(f"{self.lane.label}Some labels look wrong, so training now trusts them less.")
+        return teacher.balanced(dynamics, labels).state_dict() if teacher else None
+
+    def _adopt_teacher(self) -> None:
+        if state := self.history.teacher:
+            self.has_stepped &= self.teacher is not None  # new targets need new graphs
+            self.teacher = Teacher.from_state(state, self.device)
 
     def _train_epoch(self, epoch: int) -> None:
         started = time.perf_counter()
@@ -156,7 +191,10 @@ class Loop:
             "images": len(self.images),
             "step": learner.describe_step(),
         }
-        row |= {name: self._evaluate(images) for name, images in self.scored.items()}
+        logits = {name: self._evaluate(images) for name, images in self.scored.items()}
+        for name, each in logits.items():
+            labels = self.scored[name].labels
+            row[name] = score(each, labels) | output_statistics(each, labels)
         if not self.scored and epoch + 1 == train.epochs:  # finite weights can still overflow
             self._evaluate(self.images.subset(torch.arange(2)))
         row["train"] = self.tally.end_epoch()  # only now, since a stop may cut evaluation short
@@ -166,6 +204,12 @@ class Loop:
                 "expected": history.expected_depth / learner.steps_per_epoch,
                 "realized": history.realized_depth / learner.steps_per_epoch,
             }
+        if self.teacher:
+            row["resisted_noise"] = self.teacher.noise.rate
+        if self.training.loss.resist_noise and epoch + 1 < train.epochs:
+            following = partial(self._next_teacher, epoch + 1, logits.get("val"))
+            history.teacher = self.world.by_leader(following)
+            self._adopt_teacher()
         history.metrics.append(cast(Epoch, row))
         history.seconds = history.expected_depth = history.realized_depth = 0.0
         if train.select == "best":
@@ -189,7 +233,7 @@ class Loop:
                 self._save()  # a tracker's failure should cost no training
                 raise
 
-    def _evaluate(self, images: ImageSet) -> dict[str, float]:
+    def _evaluate(self, images: ImageSet) -> Tensor:
         self.learner.model.eval()
         parts = []
         # Between these parts, the run looks whether it should stop.
@@ -206,7 +250,7 @@ class Loop:
         logits = torch.cat(parts).cpu()
         if not logits.isfinite().all():
             raise self._diverged()
-        return score(logits, images.labels) | output_statistics(logits, images.labels)
+        return logits
 
     def _check_finite(self) -> None:
         tensors = [self.tally.sums, *self.learner.model.state_dict().values()]
@@ -241,6 +285,7 @@ class Loop:
             self.history = History(**state.history)
             self.learner.load_state_dict(state.learner)
             self.tally.load_state_dict(state.tally)
+            self._adopt_teacher()
             taken, total = self.learner.steps_taken, self.learner.total_steps
             note(f"{self.lane.label}Resuming at step {taken} of {total}.")
 

@@ -26,6 +26,8 @@ def what_changed(run: Run, plan: Plan) -> str | None:
     origin = run.origin
     if origin["fingerprint"] != plan.dataset.fingerprint:
         return "The data"
+    if origin.get("corrections", "") != plan.corrections.digest:
+        return "The file of corrections"
     if origin.get("start", "") != plan.start:
         return "The network, or the run that --init names," if plan.earlier else "The network"
     return None
@@ -44,6 +46,7 @@ def _record(plan: Plan, config: dict[str, Any], processes: int) -> None:
     origin = Origin(
         format=FORMAT,
         fingerprint=plan.dataset.fingerprint,
+        corrections=plan.corrections.digest,
         start=plan.start,
         versions={"python": platform.python_version(), **versions},
         device=str(plan.training.device),

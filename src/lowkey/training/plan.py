@@ -20,6 +20,7 @@ from lowkey.config.schema import (
     TrainConfig,
 )
 from lowkey.config.settings import Settings, flatten
+from lowkey.data.corrections import Corrections, read_corrections
 from lowkey.data.loading import Dataset
 from lowkey.data.splits import Splits, check_not_blank, check_trainable, make_splits
 from lowkey.decay import auto_beta
@@ -56,6 +57,7 @@ class Plan:
     data_name: str
     choice: str  # why this recipe, if a trial chose it
     dataset: Dataset
+    corrections: Corrections
     splits: Splits
     split: Callable[[Dataset], Splits]  # made them, and can again once more groups are known
     spec: ModelSpec
@@ -100,7 +102,8 @@ def resolve(config: Config, inputs: Inputs, folder: Path) -> Plan:
     # Features of a backbone that has trained on these images would flatter a new head.
     fits_head = model.mode != "scratch" and not (earlier and earlier.trained_backbone)
     betas = strengths(config, spec.classes, fits_head)
-    split = partial(
+    corrections = read_corrections(config.data.corrections, dataset)
+    uncorrected = partial(
         make_splits,
         validation=config.data.validation,
         per_class=config.data.per_class,
@@ -108,6 +111,10 @@ def resolve(config: Config, inputs: Inputs, folder: Path) -> Plan:
         seed=config.train.seed,
         seen=earlier.has_trained_on(dataset.splits["train"]) if earlier else None,
     )
+
+    def split(dataset: Dataset) -> Splits:
+        return corrections.apply(uncorrected(dataset))
+
     training = settle(config, spec.classes)
     if training.augment.flip == "auto":
         is_safe = model.mode != "head" and mirroring_is_safe(dataset.splits["train"])
@@ -131,6 +138,7 @@ def resolve(config: Config, inputs: Inputs, folder: Path) -> Plan:
         data_name=inputs.source.name,
         choice=inputs.choice,
         dataset=dataset,
+        corrections=corrections,
         splits=split(dataset),
         split=split,
         spec=spec,

@@ -7,22 +7,20 @@ import numpy as np
 
 from lowkey.audit.evidence import Evidence, Scored
 from lowkey.audit.gap import describe_gap
-from lowkey.audit.suspects import Suspects
 from lowkey.audit.verdict import Verdict
 from lowkey.console import Notice, warn
-from lowkey.data.images import ImageSet
-from lowkey.files import replacing, write_csv, write_json
+from lowkey.files import write_json
 from lowkey.runs import records
 from lowkey.runs.classifier import Classifier
 from lowkey.runs.exhibits import save_exhibits
 from lowkey.runs.folder import (
     FORMAT,
     SUMMARY,
-    SUSPECTS,
     Predictions,
     write_metrics,
     write_trained_digests,
 )
+from lowkey.runs.review import save_review, save_suspects
 from lowkey.training.checkpoints import PREVIOUS
 from lowkey.training.fitting import Fit
 from lowkey.training.plan import Plan
@@ -57,8 +55,10 @@ def write_results(
         warn("gap", gap, label)
         warnings = [*warnings, Notice(code="gap", message=gap)]
 
-    save_exhibits(classifier, evidence.test or evidence.validation, train, verdict.suspects)
-    _write_suspects(classifier, verdict.suspects, train)
+    images = evidence.images
+    save_exhibits(classifier, evidence.test or evidence.validation, images, verdict.suspects)
+    save_suspects(folder, verdict.suspects, images, dataset.classes)
+    save_review(folder, verdict.suspects, images, verdict.trusted, plan.corrections)
     write_metrics(folder, fit.metrics)
     write_trained_digests(folder, _trained_digests(plan))
     step = fit.metrics[-1].get("step") if fit.metrics else None
@@ -74,8 +74,12 @@ def write_results(
         test=test,
         temperature=temperature,
         curve=classifier.calibration["curve"],
-        noise_rate=verdict.calibration.noise_rate,
-        suspect_count=len(verdict.suspects.indices),
+        noise_rate=verdict.noise_rate,
+        confusions=[
+            {"class": true, "label": given, "share": share}
+            for true, given, share in verdict.confusions
+        ],
+        suspect_count=len(verdict.suspects),
         output_decay=fit.beta,
         weight_decay=fit.weight_decay,
         depth=_depth(fit.metrics, plan.training.depth.schedule),
@@ -119,21 +123,6 @@ def _trained_digests(plan: Plan) -> np.ndarray:
         if earlier.trained_backbone and (before := earlier.run.trained_digests) is not None:
             parts.append(before)
     return np.unique(np.concatenate(parts))
-
-
-def _write_suspects(classifier: Classifier, suspects: Suspects, train: ImageSet) -> None:
-    classes = classifier.classes
-    columns = suspects.indices.tolist(), suspects.suggested.tolist(), suspects.scores.tolist()
-    rows = [
-        (train.names[row], classes[train.labels[row]], classes[suggested], round(strength, 4))
-        for row, suggested, strength in zip(*columns, strict=True)
-    ]
-    with (
-        replacing(classifier.path / SUSPECTS) as scratch,
-        # Without the byte-order mark, Excel misreads names that are not ASCII.
-        scratch.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
-    ):
-        write_csv(file, ["path", "label", "suggested", "score"], rows)
 
 
 def _depth(metrics: list[records.Epoch], schedule: str) -> records.Depth | None:

@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowkey.audit.suspects import TrainingDynamics
+from lowkey.audit.dynamics import TrainingDynamics
 from lowkey.diagnostics.outputs import OutputStatistics
 
 CHUNK_STEPS = 32
 
 
 class Tally:
-    """Sums over the current epoch, and each image's margins over the whole run."""
+    """Sums over the current epoch, and each image's mean logits over the whole run."""
 
-    def __init__(self, labels: Tensor, device: torch.device) -> None:
+    def __init__(self, labels: Tensor, classes: int, device: torch.device) -> None:
         self.labels, self.device = labels.to(device), device
-        self.dynamics = TrainingDynamics(len(labels), device)
+        self.dynamics = TrainingDynamics(len(labels), classes, device)
         self.pending: list[tuple[Tensor, ...]] = []  # each batch's indices, logits and loss
         self._start_epoch()
 
@@ -58,4 +58,4 @@ class Tally:
         labels = self.labels[indices]
         self.sums += torch.stack([losses, logits.argmax(1) == labels]).sum(1)
         self.outputs.update(logits, labels)
-        self.dynamics.update(indices, logits, labels)
+        self.dynamics.update(indices, logits)
