@@ -142,7 +142,7 @@ def speedrun(data, flags=SPEEDRUN, seeds=3):
         with cold_start() as out:
             run = lowkey.train(data, out=out, seed=seed, set=LONG_RUN, **flags)
             epochs = [row["seconds"] for row in Run(out).metrics]
-        model = fold_norms(run.model)
+        model = fold_norms(run.model).to(memory_format=torch.channels_last)
 
         @torch.no_grad()
         @torch.autocast("cuda", torch.bfloat16)

@@ -75,7 +75,7 @@ class Recording(TorchDispatchMode):
 
 
 class RecordedGraphs:
-    side_stream = refusing_to_wait = make_room = staticmethod(nullcontext)
+    side_stream = forbidding_host_reads = make_room = staticmethod(nullcontext)
 
     def capture(self, work):
         with Recording() as recording:

@@ -102,7 +102,8 @@ def keeping_freed_memory() -> Iterator[None]:
 def repeatable_kernels(device: torch.device) -> Iterator[None]:
     """Leave the caller's random state alone, and ask cuDNN for the same sums every time."""
     cudnn = torch.backends.cudnn
-    before, cudnn.deterministic = cudnn.deterministic, True
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False  # a benchmark chooses kernels by the clock
     try:
         if device.type != "cuda":
             with torch.random.fork_rng([]):
@@ -112,4 +113,4 @@ def repeatable_kernels(device: torch.device) -> Iterator[None]:
             with torch.cuda.device(device), torch.random.fork_rng([device]):
                 yield
     finally:
-        cudnn.deterministic = before
+        cudnn.deterministic, cudnn.benchmark = before

@@ -1,16 +1,69 @@
-"""Every use of torch's private functions. Where one is missing, what needs it switches off."""
+"""All that lowkey needs of torch's private functions. Any release may drop one of them.
+
+Where one is missing, its wrapper returns None, and the check or hint that uses it is off.
+"""
 
 from contextlib import suppress
+from operator import attrgetter
+from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def autograd_node_count() -> int | None:
+    """How many nodes autograd has made in this thread. It numbers them in that order."""
+    count: int | None = _call(torch, "_C._autograd._get_sequence_nr")
+    return count
+
+
+def running_autograd_node() -> int | None:
+    """The number of the node that a backward pass is running now, if there is one."""
+    number: int | None = _call(_call(torch, "_C._current_autograd_node"), "_sequence_nr")
+    return number
+
+
+def running_ddp_module() -> DistributedDataParallel | None:
+    """The DDP wrapper whose forward pass is running now, if there is one."""
+    wrapper: DistributedDataParallel | None = _call(
+        DistributedDataParallel, "_get_active_ddp_module"
+    )
+    return wrapper
+
+
+def mark_batch_dynamic(x: Tensor) -> None:
+    """Ask `torch.compile` for one graph that serves every batch size."""
+    _call(torch, "_dynamo.maybe_mark_dynamic", x, 0)
+
+
+def break_graph(message: str) -> None:
+    """End the graph that is being compiled. `fullgraph=True` fails with this message."""
+    if hasattr(torch._dynamo, "graph_break"):  # Dynamo must see the call itself
+        torch._dynamo.graph_break(msg=message)
+
+
+def is_data_parallel_replica(module: nn.Module) -> bool:
+    return hasattr(module, "_is_replica")
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return any(cls.__name__ == "_BatchNorm" for cls in type(module).__mro__)
 
 
 def cpu_has_bfloat16() -> bool:
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+    return bool(_call(torch, "cpu._is_avx512_bf16_supported"))
 
 
 def stop_allocating_to_pool(pool: object) -> None:
     """What the end of a capture does, and up to torch 2.11 omits if the capture has failed."""
-    if stop := getattr(torch._C, "_cuda_endAllocateToPool", None):
-        with suppress(RuntimeError):  # a later torch has stopped already
-            stop(torch.cuda.current_device(), pool)
+    with suppress(RuntimeError):  # a later torch has stopped already
+        _call(torch, "_C._cuda_endAllocateToPool", torch.cuda.current_device(), pool)
+
+
+def _call(owner: object, name: str, *args: object) -> Any:
+    try:
+        function = attrgetter(name)(owner)
+    except AttributeError:
+        return None
+    return function(*args)

@@ -38,5 +38,5 @@ def test_many_images_get_the_answers_of_a_few(two_cores, shapes, tmp_path):
     inputs = [*images, b"no picture"] * 20
     answers = list(classifier.predict_each(inputs))
     assert [isinstance(answer, str) for answer in answers] == ([False] * 30 + [True]) * 20
-    many = torch.stack([answer for answer in answers if not isinstance(answer, str)])
+    many = torch.stack([answer.probabilities for answer in answers if not isinstance(answer, str)])
     torch.testing.assert_close(many, few.repeat(20, 1), atol=1e-4, rtol=0)

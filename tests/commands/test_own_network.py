@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import nn
 
 import lowkey
 from lowkey import api
+from lowkey.accelerate.memory import WIDEST_VALUES, images_that_fit
 from lowkey.runs.folder import Run
 from lowkey.studies import execution
 
@@ -73,6 +75,44 @@ def test_it_resumes_exactly_and_only_as_the_same_network(shapes):
     resumed = lowkey.resume("cut", shapes, model=lambda n: Net(n), on_epoch=rows.append)
     assert rows == Run("cut").metrics[2:]
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
+
+
+class Odd(nn.Module):
+    """What works in a plain loop, and is easily broken by a shortcut."""
+
+    def __init__(self, classes):
+        super().__init__()
+        self.out, self.unused = nn.Linear(8, classes), nn.Linear(8, classes)
+        self.stem = nn.Sequential(nn.utils.spectral_norm(nn.Conv2d(3, 8, 3)), nn.BatchNorm2d(8))
+        self.register_buffer("mask", torch.full((2,), -torch.inf))
+        self.mix = nn.Conv2d(8, 8, 3, padding=1)
+        self.optional = nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
+
+    def forward(self, x):
+        y = self.stem[0](x)
+        y = self.mix(y + self.stem[1](y)) / self.mix.weight.view(8, -1).norm()
+        self.features = y = y.relu().mean((2, 3))
+        for layer in self.optional:
+            y = y + layer(y) if not self.training or torch.rand(()) < 0.5 else y
+        return self.out(y.squeeze())
+
+
+def test_predictions_are_the_networks_own_whatever_it_does(shapes):
+    images, labels = shapes["train"]
+    first = lowkey.train((images[labels < 2], labels[labels < 2]), model=Odd, **QUICK)
+    run = lowkey.train(shapes, model=Odd, init=first.path, **QUICK)
+    assert torch.equal(run.model.unused.weight[:2], first.model.unused.weight)
+    logits = run.model(run.normalize(torch.from_numpy(images[:4]).permute(0, 3, 1, 2)))
+    torch.testing.assert_close(run.predict(images[:4]), run.calibrated(logits).softmax(1))
+    torch.testing.assert_close(run.predict(images[0]), run.predict(images[:4])[:1])
+    assert images_that_fit(run.model, torch.zeros(1, 3, 12, 12)) == WIDEST_VALUES // 800
+
+
+@pytest.mark.slow
+def test_a_script_without_a_guard_can_spread_a_study(shapes_folder, tmp_path):
+    call = f"{str(shapes_folder)!r}, model='resnet8', epochs=1, arm='a', seeds=2, jobs=2"
+    (tmp_path / "script.py").write_text(f"import lowkey\nassert lowkey.compare({call}).succeeded")
+    subprocess.run([sys.executable, "script.py"], check=True)
 
 
 def test_the_first_convolution_decides_between_grey_and_colour(shapes):

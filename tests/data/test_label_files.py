@@ -158,3 +158,30 @@ def test_captions_are_no_labels(write_images, labels_of, name):
     root = write_images(*SORTED)
     write(root / name, {image: f"a photo in {image[:3]}" for image in SORTED}, "file_name,text")
     assert labels_of(root) == {"train": SORTED}
+
+
+@pytest.mark.parametrize("test", ["id_code,age\nc,0\nd,1", "id_code\nc\nd", "id\nc\nd"])
+def test_a_test_table_without_the_label_column_is_unlabelled(write_images, test):
+    root = write_images("train/a.png", "train/b.png", "test/c.png", "test/d.png")
+    (root / "train.csv").write_text(f"{test.split()[0].split(',')[0]},diagnosis\na,0\nb,1")
+    (root / "test.csv").write_text(test)
+    assert list(open_source(root).splits) == ["train"]
+
+
+@pytest.mark.parametrize(
+    ("column", "marks", "held_out"),
+    [("is_train", "1110", 1), ("valid", "0001", 1), ("valid", "1110", 0)],
+)
+def test_a_flag_for_the_holdout(write_images, column, marks, held_out):
+    root = write_images(*(f"{name}.png" for name in "abcd"))
+    rows = [f"{name}.png,{'xy'[n % 2]},{marks[n]}" for n, name in enumerate("abcd")]
+    (root / "labels.csv").write_text("\n".join([f"path,label,{column}", *rows]))
+    assert len(open_source(root).splits["train"].labels) == 4 - held_out
+
+
+@pytest.mark.parametrize(("labels", "classes"), [("0.0 1.0 NaN", 2), ("EU AS NA", 3)])
+def test_a_missing_number_is_no_class(write_images, labels, classes):
+    root = write_images("a.png", "b.png", "c.png")
+    rows = [f"{name}.png,{label}" for name, label in zip("abc", labels.split(), strict=True)]
+    (root / "labels.csv").write_text("\n".join(["path,label", *rows]))
+    assert len(open_source(root).classes) == classes

@@ -175,6 +175,16 @@ class Peeking(nn.Linear):
         return super().forward(images.flatten(1)) / images.abs().max().item()
 
 
+class Reassigning(nn.Linear):
+    def __init__(self):
+        super().__init__(192, 5)
+        self.register_buffer("centre", torch.ones(192))
+
+    def forward(self, images):
+        self.centre = 0.9 * self.centre + 0.1 * images.flatten(1).mean(0)
+        return super().forward(images.flatten(1) - self.centre)
+
+
 class Dithering(nn.Linear):
     def forward(self, images):
         return super().forward(images.flatten(1)) + 0 * random.random()
@@ -183,12 +193,19 @@ class Dithering(nn.Linear):
 @pytest.mark.parametrize(
     ("model", "settings", "cause"),
     [
+        (Reassigning(), {}, "differs"),
         (Dithering(192, 5), {}, "random numbers on the host"),
         (Peeking(192, 5), {}, "synchronizing"),
         (network(), {"depth": "fixed", "depth.mode": "sample"}, "depth.mode=sample"),
         (nn.Sequential(network()), {"depth": "fixed"}, "lowkey's own networks"),
     ],
-    ids=["draws-on-the-host", "reads-on-the-host", "sample-mode", "another-library"],
+    ids=[
+        "replaces-a-buffer",
+        "draws-on-the-host",
+        "reads-on-the-host",
+        "sample-mode",
+        "another-library",
+    ],
 )
 def test_what_cannot_be_captured_takes_the_eager_step(model, settings, cause, graph_device, capsys):
     learner = trained(model, graph_device, settings)

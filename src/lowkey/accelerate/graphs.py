@@ -39,7 +39,7 @@ class CudaGraphs:
             self.stream.synchronize()
 
     @contextmanager
-    def refusing_to_wait(self) -> Iterator[None]:
+    def forbidding_host_reads(self) -> Iterator[None]:
         """Make reading a value on the host a plain error. In a capture it would break the graph."""
         before = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype

@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torch.overrides import TorchFunctionMode
 
-from lowkey.models.custom import to_channels_last
 from lowkey.threads import map_in_threads
 
 T = TypeVar("T")
@@ -49,7 +48,6 @@ def fold_norms(model: nn.Module) -> nn.Module:
                     and norm.track_running_stats
                 ):
                     layers[index], layers[index + 1] = fuse_conv_bn_eval(conv, norm), nn.Identity()
-    to_channels_last(model)
     return model
 
 

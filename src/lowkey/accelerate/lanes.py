@@ -57,10 +57,10 @@ class SharedLane(Lane):
         turns: Turns,
         device: torch.device,
         stop_signals: list[int],
-        has_company: bool,
+        is_shared: bool,
     ) -> None:
         self.label, self.turns, self.device, self.stop_signals = label, turns, device, stop_signals
-        self.has_company = has_company
+        self.is_shared = is_shared
         self._queued: deque[Any] = deque()
 
     @contextmanager
@@ -83,7 +83,7 @@ class SharedLane(Lane):
         """Short of memory, cuDNN quietly takes other kernels, and the run gets other weights."""
         before = self._shortages()
         yield
-        if self.has_company and self._shortages() > before:
+        if self.is_shared and self._shortages() > before:
             raise torch.OutOfMemoryError("CUDA ran out of memory beside other runs.")
 
     def _shortages(self) -> int:

@@ -1,7 +1,7 @@
 """Keeping inference within the memory of a GPU."""
 
-import copy
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +15,15 @@ WIDEST_VALUES = 2**26  # 256 MB of float32 for a layer's output, which is enough
 def images_that_fit(model: nn.Module, image: Tensor) -> int:
     """How many such images to score at a time, from the largest output of any layer."""
     sizes = [image.numel()]
-    probe = copy.deepcopy(model).eval()
-    for layer in probe.modules():
-        layer.register_forward_hook(
-            lambda _, __, out: sizes.append(out.numel()) if isinstance(out, Tensor) else None
-        )
-    probe(image)
+
+    def measure(layer: nn.Module, inputs: object, out: object) -> None:
+        sizes.append(out.numel() if isinstance(out, Tensor) else 0)
+
+    with ExitStack() as undo:
+        for layer in model.modules():
+            undo.enter_context(layer.register_forward_hook(measure))
+            undo.callback(setattr, layer, "training", layer.training)
+        model.eval()(image)
     return max(1, WIDEST_VALUES // max(sizes))
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lowkey.accelerate.graphs import CaptureError, CudaGraphs
 from lowkey.accelerate.step import Program, Step, Targets
@@ -22,6 +22,8 @@ AT_CAPTURE, AT_COMPARISON = 0.25, 0.5
 
 
 class Trainee(Protocol):
+    model: nn.Module
+
     def state(self) -> list[Tensor]:
         """Every tensor that a step changes in place."""
 
@@ -46,9 +48,13 @@ def capture_checked(
     """A program for each batch size. Whether or not that succeeds, the state is left as it was."""
     cases = _cases(step, images, targets, sizes)
     before = {tensor: tensor.detach().to("cpu", copy=True) for tensor in trainee.state()}
+    buffers = [(m, *named) for m in trainee.model.modules() for named in m.named_buffers("", False)]
 
     @torch.no_grad()
     def restore() -> None:
+        for module, name, buffer in buffers:
+            if getattr(module, name) is not buffer:  # a forward pass has put another in its place
+                setattr(module, name, buffer)
         # Optimizers make their moments at the first step. Zeros act as no moments do.
         for tensor in trainee.state():
             tensor.copy_(before[tensor]) if tensor in before else tensor.zero_()
@@ -60,9 +66,9 @@ def capture_checked(
         trainee.rehearse(AT_COMPARISON)
         return [t.detach().to("cpu", torch.float32, copy=True) for t in (*work(), *trainee.state())]
 
-    def without_waiting(case: _Case) -> tuple[Tensor, Tensor]:
+    def as_if_captured(case: _Case) -> tuple[Tensor, Tensor]:
         before = _host_generators(case.images)
-        with graphs.refusing_to_wait():
+        with graphs.forbidding_host_reads():
             result = step(*case)
         if _host_generators(case.images) != before:
             raise CaptureError("the network draws random numbers on the host")
@@ -76,7 +82,7 @@ def capture_checked(
             start = outcome(lambda: [torch.zeros(())] * 2)
             references = []
             for case in cases:
-                exact, again = (outcome(partial(without_waiting, case)) for _ in range(2))
+                exact, again = (outcome(partial(as_if_captured, case)) for _ in range(2))
                 change, noise = _distances(exact, start), _distances(exact, again)
                 references.append((exact, SHARE_OF_CHANGE * change + TIMES_NOISE * noise))
 
@@ -108,8 +114,8 @@ def _cases(step: Step, images: Tensor, targets: Targets, sizes: Collection[int])
 
 def _host_generators(images: Tensor) -> bytes:
     """Their state. A graph would repeat one draw from them for good."""
-    torchs = None if images.is_cpu else torch.get_rng_state().numpy().tobytes()
-    return pickle.dumps((random.getstate(), np.random.get_state(), torchs))
+    of_torch = None if images.is_cpu else torch.get_rng_state().numpy().tobytes()
+    return pickle.dumps((random.getstate(), np.random.get_state(), of_torch))
 
 
 def _distances(these: list[Tensor], those: list[Tensor]) -> Tensor:

@@ -155,7 +155,7 @@ def _inherited(given: Settings) -> Settings:
         is_free = key == "model.name" and is_custom(given[key])  # its function may have moved
         is_free |= key == "model.mode" and (earlier[key], given[key]) == ("head", "finetune")
         if given[key] != earlier[key] and not is_free:
-            raise InapplicableError(f"--init keeps the {key} of its run, which is {earlier[key]}.")
+            raise InapplicableError(f"--init keeps the {key} of its run. Leave that setting out.")
     if summary["mode"] == "head":
         return {key: earlier[key] for key in _OF_THE_NETWORK}
     if earlier["loss.output_decay"] == "tune":

@@ -20,7 +20,7 @@ from lowkey.depth.discovery import Survey
 from lowkey.depth.gate import SURVIVAL, Gate
 from lowkey.depth.probed_gate import ProbedGate
 from lowkey.depth.scaling import last_layers, scalar, scale_output
-from lowkey.depth.torch_private import break_graph, is_batch_norm
+from lowkey.torch_private import break_graph, is_batch_norm
 
 GATE = "lowkey_gate"
 _LASTING_SCALE = "lowkey_scale"

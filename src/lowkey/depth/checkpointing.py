@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowkey.depth.torch_private import is_data_parallel_replica, running_autograd_node
+from lowkey.torch_private import is_data_parallel_replica, running_autograd_node
 
 
 @dataclass

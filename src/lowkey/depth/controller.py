@@ -15,7 +15,7 @@ from lowkey.depth.discovery import ADVICE, survey
 from lowkey.depth.folding import fold_scales
 from lowkey.depth.gate import SURVIVAL, Gate
 from lowkey.depth.schedules import Schedule, own, parse_schedule
-from lowkey.depth.torch_private import autograd_node_count
+from lowkey.torch_private import autograd_node_count
 
 MODERATE_RATE = 0.75  # beyond it, dividing by the survival rate makes training unstable
 

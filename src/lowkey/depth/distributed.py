@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lowkey.depth.calls import map_tensors
-from lowkey.depth.torch_private import running_ddp_module
+from lowkey.torch_private import running_ddp_module
 
 
 def is_active() -> bool:

@@ -20,8 +20,8 @@ from lowkey.depth.bypass import Bypass, StandIn, is_within, masking, recording
 from lowkey.depth.calls import Call, map_tensors, tensors_in
 from lowkey.depth.drop_path import is_container, rate_attribute
 from lowkey.depth.scaling import Swap, swap_layer, swapped
-from lowkey.depth.torch_private import is_batch_norm
 from lowkey.depth.trials import InexactError, agree
+from lowkey.torch_private import is_batch_norm
 
 EXACT = 1e-6  # doubling a float is exact, so a linear layer needs almost no tolerance
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from lowkey.depth.torch_private import mark_batch_dynamic
+from lowkey.torch_private import mark_batch_dynamic
 
 
 @dataclass(frozen=True)

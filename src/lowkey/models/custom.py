@@ -57,7 +57,7 @@ def make(name: str, factory: Factory | None, classes: int) -> nn.Module:
     model = factory(classes)
     if not isinstance(model, nn.Module):
         raise UsageError(f"{name} returned a {type(model).__name__}, and not a torch.nn.Module.")
-    return copy.deepcopy(model).cpu()  # a factory may hand out the same network every time
+    return copy_of(model).cpu()  # a factory may hand out the same network every time
 
 
 def build_custom(spec: ModelSpec, factory: Factory | None) -> nn.Module:
@@ -122,8 +122,17 @@ def _imported(name: str) -> Factory:
 @torch.no_grad()
 def _output_shapes(model: nn.Module, images: Tensor) -> set[object]:
     # Evaluation gives lazy layers their sizes. Training would move statistics, so a copy does it.
-    outputs = model.eval()(images), copy.deepcopy(model.train())(images)
+    evaluated, trial = model.eval()(images), copy_of(model.train())
+    to_channels_last(trial)
+    outputs = evaluated, trial(images)
     return {tuple(out.shape) if isinstance(out, Tensor) else type(out).__name__ for out in outputs}
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """`deepcopy` refuses a tensor that was computed with gradients, as `weight_norm` keeps one."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    computed = {id(t): t.detach() for t in values if isinstance(t, Tensor) and not t.is_leaf}
+    return copy.deepcopy(model, computed)
 
 
 def _only_logits(model: nn.Module, inputs: Any, output: Any) -> Any:

@@ -1,6 +1,5 @@
 """A trained model with its classes, its preprocessing and its calibration."""
 
-import copy
 import math
 import operator
 import os
@@ -37,7 +36,7 @@ from lowkey.devices import inference_batch_size, keeping_freed_memory, pick_devi
 from lowkey.diagnostics.layers import convolutions
 from lowkey.errors import UsageError
 from lowkey.files import write_bytes, write_json
-from lowkey.models.custom import Factory, factory_for
+from lowkey.models.custom import Factory, copy_of, factory_for, is_custom, to_channels_last
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
 from lowkey.runs import records
@@ -255,7 +254,10 @@ class Classifier:
 
     @cached_property
     def _folded(self) -> nn.Module:
-        model = fold_norms(copy.deepcopy(self.model).eval())
+        model = copy_of(self.model).eval()
+        if not is_custom(self.spec.name):  # which may call its layers in any order, or hook them
+            fold_norms(model)
+        to_channels_last(model)
         if layer := linear_classifier(model, len(self.classes)):
             layer.register_forward_pre_hook(_keep_features)
         return model
@@ -275,7 +277,7 @@ class Classifier:
 
     @cached_property
     def _suits_one_core(self) -> bool:
-        """Convolutions over large images are faster in large batches, split among the cores."""
+        """Whether each core takes whole batches. Convolutions over large images share them."""
         is_small = self.view.height * self.view.width <= SMALL_PIXELS
         return self.device.type == "cpu" and (is_small or not convolutions(self.model))
 
@@ -289,7 +291,8 @@ class Classifier:
         if not len(pixels):
             return self._joined([])
         with torch.autocast(self.device.type, enabled=False), fast_linear_layers(self.device):
-            return halving(lambda part: model(self.normalize(part)), pixels)
+            # A network that squeezes its output drops the batch's axis for a lone image.
+            return halving(lambda part: model(self.normalize(part)).reshape(len(part), -1), pixels)
 
 
 def linear_classifier(model: nn.Module, classes: int) -> nn.Linear | None:

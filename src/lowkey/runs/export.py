@@ -1,6 +1,5 @@
 """A finished run as one file that works without lowkey."""
 
-import copy
 import json
 import logging
 import warnings
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from lowkey.data.view import View
 from lowkey.errors import UsageError, require_extra, unknown
 from lowkey.files import replacing
+from lowkey.models.custom import copy_of
 from lowkey.runs.classifier import Classifier, linear_classifier
 
 ONNX_MAX_BYTES = 2**31 - 2**24  # a protocol buffer's limit, less room for the graph
@@ -76,7 +76,7 @@ def _write_safetensors(classifier: Classifier, path: Path) -> None:
 class _PixelsToProbabilities(nn.Module):
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
-        self.model = copy.deepcopy(classifier.model).cpu()
+        self.model = copy_of(classifier.model).cpu()
         self.mean = nn.Buffer(255 * torch.tensor(classifier.mean))
         self.std = nn.Buffer(255 * torch.tensor(classifier.std))
         self.calibrated, self.familiar = classifier.calibrated, classifier.familiar

@@ -3,12 +3,14 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from types import ModuleType
 
 import torch
 
@@ -66,7 +68,7 @@ def train_in_processes(
             processes[pipe] = context.Process(
                 target=_serve, args=(far_end, watched, slot, first, factories)
             )
-            _start_deaf(processes[pipe])
+            _start(processes[pipe])
             far_end.close()
 
     try:
@@ -101,12 +103,15 @@ def train_in_processes(
             process.join()
 
 
-def _start_deaf(process: BaseProcess) -> None:
-    """So that Ctrl-C does not interrupt its imports. It inherits the ignoring of a signal."""
+def _start(process: BaseProcess) -> None:
+    # It inherits the ignoring of Ctrl-C, which would otherwise interrupt its imports.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # It needs nothing from the user's script, and would run one without a guard a second time.
+    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         process.start()
     finally:
+        sys.modules["__main__"] = script
         signal.signal(signal.SIGINT, handler)
 
 

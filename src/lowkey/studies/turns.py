@@ -18,7 +18,7 @@ MOST_LANES = 32  # torch has that many streams a GPU, and then hands out the sam
 
 
 def can_take_turns(job: Job) -> bool:
-    """Others' networks may draw random numbers, and all graphs read their seed from one place."""
+    """Only lowkey's networks are known to lack dropout, whose seed a GPU's graphs all share."""
     return is_built_in(job.config.model.name)
 
 
@@ -30,8 +30,8 @@ def train_in_turns(jobs: Iterator[Job], slot: Slot, worker: Worker) -> Outcomes:
     running: dict[Future[Failure | None], tuple[Job, Any, bool]] = {}
     lanes = slot.lanes
 
-    def attempt(job: Job, stream: Any, has_company: bool) -> Failure | None:
-        lane = SharedLane(f"{job.label}: ", turns, device, stop_signals, has_company)
+    def attempt(job: Job, stream: Any, is_shared: bool) -> Failure | None:
+        lane = SharedLane(f"{job.label}: ", turns, device, stop_signals, is_shared)
         with lane.entered(stream):
             return worker.attempt(job, slot, lane)
 
@@ -50,9 +50,9 @@ def train_in_turns(jobs: Iterator[Job], slot: Slot, worker: Worker) -> Outcomes:
                     return
                 # With a timeout, since Windows handles no signal during a wait.
                 for done in wait(running, 0.5, FIRST_COMPLETED).done:
-                    job, stream, had_company = running.pop(done)
+                    job, stream, was_shared = running.pop(done)
                     streams.append(stream)
-                    if (failure := done.result()) and failure.out_of_memory and had_company:
+                    if (failure := done.result()) and failure.out_of_memory and was_shared:
                         lanes = max(1, min(lanes - 1, len(running)))
                         waiting.append(job)
                     else:

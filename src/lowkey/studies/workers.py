@@ -88,7 +88,9 @@ class Worker:
             write_text(log, traceback.format_exc())
             return Failure(f"{type(error).__name__}: {error} (the traceback is in {log.name})")
         finally:
-            gc.collect(1)  # the run's cycles, which may hold its model; the command collects seldom
+            gc.collect(
+                1
+            )  # reference cycles may hold the run's model, and automatic passes are rare
         log.unlink(missing_ok=True)
         return None
 

@@ -1,7 +1,7 @@
 """The finished run that `--init` goes on from."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,9 +11,9 @@ from lowkey.console import warn
 from lowkey.data.images import ImageSet
 from lowkey.data.listing import class_key
 from lowkey.data.loading import Dataset
-from lowkey.diagnostics.layers import final_layer
 from lowkey.errors import InapplicableError
 from lowkey.models.custom import Factory
+from lowkey.models.registry import build_model
 from lowkey.runs.classifier import Classifier, load
 from lowkey.runs.folder import WEIGHTS, Run
 
@@ -22,6 +22,7 @@ from lowkey.runs.folder import WEIGHTS, Run
 class Earlier:
     run: Run
     classifier: Classifier
+    factory: Factory | None
 
     @property
     def digest(self) -> str:
@@ -54,23 +55,24 @@ class Earlier:
         """Copy its weights into `model`. Classes are matched by name, and new ones start afresh."""
         state, old = self.classifier.model.state_dict(), self.classifier.classes
         if classes != old:
-            layer = final_layer(model)
-            if len(layer.weight) != len(classes):
-                raise InapplicableError(
-                    "--init can change the classes only if the network's last layer is its "
-                    "classifier."
-                )
+            # An axis counts the classes if it grows in a network that has one more.
+            with torch.random.fork_rng([]):
+                wider = build_model(
+                    replace(self.classifier.spec, classes=len(old) + 1), self.factory
+                ).state_dict()
             row_of = {class_key(name): row for row, name in enumerate(old)}
-            prefix = next(name for name, module in model.named_modules() if module is layer)
-            for key, fresh in layer.state_dict(prefix=f"{prefix}." if prefix else "").items():
-                if key.endswith(("weight", "bias")):
-                    rows = [row_of.get(class_key(name)) for name in classes]
-                    kept = [
-                        fresh[i] if row is None else state[key][row] for i, row in enumerate(rows)
-                    ]
-                    state[key] = torch.stack(kept)
+            rows = [row_of.get(class_key(name)) for name in classes]
+            for key, fresh in model.state_dict().items():
+                if wider[key].shape == state[key].shape:
+                    continue
+                if wider[key].shape != (len(old) + 1, *state[key].shape[1:]):
+                    raise InapplicableError(
+                        f"--init cannot change the classes, since {key} has no row for each."
+                    )
+                kept = [fresh[i] if row is None else state[key][row] for i, row in enumerate(rows)]
+                state[key] = torch.stack(kept)
         model.load_state_dict(state)
 
 
 def open_earlier(path: str, factory: Factory | None) -> Earlier:
-    return Earlier(Run(path), load(path, "cpu", model=factory))
+    return Earlier(Run(path), load(path, "cpu", model=factory), factory)

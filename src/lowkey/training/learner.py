@@ -14,6 +14,7 @@ from lowkey.accelerate.pieces import Layers, Piece, cut
 from lowkey.accelerate.step import Step, Targets
 from lowkey.augment.pipeline import Mixed
 from lowkey.config.schema import LossConfig
+from lowkey.data.view import View
 from lowkey.decay import OutputDecay, confidence_penalty
 from lowkey.depth import NoBlocksError, StochasticDepth
 from lowkey.depth.attachment import gated_blocks
@@ -29,7 +30,7 @@ from lowkey.training.world import World
 
 
 class Learner:
-    """Takes the steps of a run of `steps_per_epoch` steps an epoch. None waits for the device.
+    """Takes the steps of a run of `steps_per_epoch` steps an epoch, without waiting for the device.
 
     A captured step needs a graph for each size of batch, and is cheaper if told the `batch_sizes`.
     """
@@ -65,7 +66,8 @@ class Learner:
         self._gates = [gate for _, gate in gated_blocks(model).values()]
         self._scales = None
         if capturable and any(gate.scales_training for gate in self._gates):
-            self._scales = torch.ones(len(self._gates), 4, device=device)  # rows of 16 bytes
+            # Rows of 16 bytes, since Triton compiles a kernel again for each alignment.
+            self._scales = torch.ones(len(self._gates), 4, device=device)
 
         whole, parameters = [Piece(world.wrap(model))], list(model.parameters())
         # DDP averages the gradients, and they should be summed.
@@ -210,12 +212,17 @@ def _criterion(loss: LossConfig, beta: float) -> nn.Module:
     return OutputDecay(criterion, beta, loss.level, penalty=loss.penalty, schedule=loss.schedule)
 
 
-def check_depth(model: nn.Module, name: str, training: Training) -> None:
+def check_depth(model: nn.Module, view: View, name: str, training: Training) -> None:
     """Refuse, before any training, a schedule that cannot act or leave plain weights."""
     if training.depth.schedule == "off":
         return
     depth = _attach_depth(copy.deepcopy(model), training)
     assert depth is not None
+    # A block that is found by its drop-path learns in its first pass how it can be skipped.
+    with torch.no_grad():
+        depth.model.train()(torch.zeros(2, view.channels, view.height, view.width))
+    if not depth.names:
+        raise InapplicableError(f"--depth cannot skip any block of {name}.")
     for progress in (0, 1) if training.train.select == "best" else (1,):
         depth.step(progress)
         try:

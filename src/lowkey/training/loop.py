@@ -90,6 +90,9 @@ class Loop:
         self.teacher: Teacher | None = None
         self.reviewed = reviewed.to(self.device)
         self.has_stepped = False
+        # An attention mask, for one, holds infinities from the start.
+        buffers = classifier.model.named_buffers(remove_duplicate=False)
+        self._infinite = {key for key, buffer in buffers if buffer.isinf().any()}
         self.saved_at, self.saving_took = time.monotonic(), 0.0
 
     def run(self) -> History:
@@ -253,7 +256,8 @@ class Loop:
         return logits
 
     def _check_finite(self) -> None:
-        tensors = [self.tally.sums, *self.learner.model.state_dict().values()]
+        state = self.learner.model.state_dict()
+        tensors = [self.tally.sums, *(state[key] for key in state.keys() - self._infinite)]
         tensors += [loss for *_, loss in self.tally.pending]
         numbers = [tensor for tensor in tensors if tensor.is_floating_point()]
         if not get_total_norm(numbers, norm_type=1).isfinite():

@@ -34,6 +34,7 @@ class Optimizers:
         if capturable:
             for group in self._groups():
                 group["lr"] = torch.zeros((), device=parameters[0].device)
+        self._start_momentum()
 
     def set_rates(self, share_of_peak: float) -> None:
         for group, peak in zip(self._groups(), self._peak_rates, strict=True):
@@ -65,6 +66,14 @@ class Optimizers:
                 for name, moment in moments.items():
                     if moment.ndim == 4:  # a fused optimizer needs the weight's own layout
                         moments[name] = torch.empty_like(weight).copy_(moment)
+        self._start_momentum()
+
+    def _start_momentum(self) -> None:
+        """Fused SGD fails on a weight whose first gradient comes later than the others' did."""
+        for optimizer in self.all:
+            if isinstance(optimizer, SGD) and optimizer.defaults["momentum"]:
+                for weight in optimizer.param_groups[0]["params"]:
+                    optimizer.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
 
     def _groups(self) -> list[dict[str, Any]]:
         """Looked up each time, since loading an optimizer's state replaces its groups."""

@@ -61,7 +61,7 @@ def _train(config: Config, folder: Path, inputs: Inputs, context: Context) -> No
 
     with recording_warnings() as heard:
         classifier = untrained_classifier(plan)
-        check_depth(classifier.model, plan.spec.name, plan.training)
+        check_depth(classifier.model, classifier.view, plan.spec.name, plan.training)
         begin(plan, asdict(config), context.world)
         fit, started = None, time.perf_counter()
         if plan.fits_head:

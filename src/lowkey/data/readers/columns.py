@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from lowkey.data.listing import SPLIT_WORDS, UNSPLIT, some
+from lowkey.data.listing import SPLIT_WORDS, UNSPLIT, some, words_of
 from lowkey.data.readers.labels import as_mark
 from lowkey.data.walking import is_image_name
 from lowkey.errors import UsageError
@@ -16,7 +16,7 @@ PATH_NAMES = re.compile(
     r"(image|img|photo|picture|file)s?(file)?(path|name|id)?|(rel|relative|full)?paths?|fname"
 )
 LABEL_NAMES = re.compile(r"(fine)?labels?|labelname|class(es|name|label)?|category|targets?")
-_HOLDOUT_NAMES = re.compile(r"is(val|valid|validation|test)")
+_HOLDOUT_NAMES = re.compile(r"is(train|training|val|valid|validation|test)|valid|validation")
 _TOP_ROWS = 50
 
 
@@ -70,7 +70,8 @@ def image_columns(cells: Cells) -> list[str]:
     """The columns that may hold the images: the first kind of which there is any."""
     named = matching(PATH_NAMES, list(cells))
     with_images = [name for name in cells if lists_images(cells[name])]
-    ids = [name for name in cells if simplified(name) == "id"]
+    ids = [name for name in cells if "id" in words_of(name)]
+    ids = [name for name in ids if simplified(name) == "id"] or ids
     return [name for name in named if name in with_images] or with_images or named or ids
 
 
@@ -110,7 +111,14 @@ def split_columns(cells: Cells, label: str) -> list[str]:
         is_telling = len(set(filter(None, splits))) > 1 and splits.count(None) < len(splits) / 2
         if simplified(name) == "split" or (is_telling and not matching(LABEL_NAMES, [name])):
             return [name]
-    return matching(_HOLDOUT_NAMES, header) if len(cells) > 1 else []  # alone, it is the label
+    flags = [name for name in matching(_HOLDOUT_NAMES, header) if _is_flag(name, cells[name])]
+    return flags if len(cells) > 1 else []  # alone, it is the label
+
+
+def _is_flag(name: str, values: Sequence[Any]) -> bool:
+    """A bare `valid` that is true for most rows says that they are sound, not held out."""
+    marks = [as_mark(cell) for cell in values]
+    return simplified(name).startswith("is") or marks.count(False) > len(marks) / 2
 
 
 def row_splits(cells: Cells, titles: Sequence[str], count: int) -> list[str]:
@@ -119,7 +127,9 @@ def row_splits(cells: Cells, titles: Sequence[str], count: int) -> list[str]:
     for title in titles:
         if matching(_HOLDOUT_NAMES, [title]):
             held = SPLIT_WORDS[simplified(title).removeprefix("is")]
-            found = [{True: held, False: UNSPLIT, None: ""}[as_mark(c)] for c in cells[title]]
+            # What is not for training is held out, unless another column says for what.
+            rest = "val" if held == "train" and len(titles) == 1 else UNSPLIT
+            found = [{True: held, False: rest, None: ""}[as_mark(c)] for c in cells[title]]
         else:
             found = [SPLIT_WORDS.get(str(cell).strip().lower(), "") for cell in cells[title]]
         splits = [old if new == UNSPLIT else new for old, new in zip(splits, found, strict=True)]

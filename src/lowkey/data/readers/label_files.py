@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,7 +76,11 @@ def read_label_files(
             top = _top(folder, name, columns)
             # Metadata may be captions or sizes, and a competition's test table has no labels.
             is_vague = has_class_folders and Path(name).stem == "metadata"
-            is_blind = top.split == "test" and set(top.cells) < headers
+            is_alike = set(top.cells) < headers or (
+                bool(headers & set(top.cells) and found[0].column)
+                and not _names_labels(top, replace(columns, path=""))
+            )
+            is_blind = top.split == "test" and is_alike
             if (is_vague and not _names_labels(top, columns)) or (
                 is_blind and found[0].column not in top.cells
             ):

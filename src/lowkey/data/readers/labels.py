@@ -15,6 +15,9 @@ _MARKS = {"true": True, "yes": True, "false": False, "no": False, "": False}
 _SEPARATORS = r"[;|]|,(?! )"
 
 
+_MISSING_NUMBER = {"NaN", "nan", "NA", "N/A", "#N/A", "null", "NULL"}  # where the rest are numbers
+
+
 def several_labels(where: str, evidence: str, advice: str = "") -> UsageError:
     return UsageError(
         f"{where}: {evidence}, and lowkey trains on one label an image, not several. "
@@ -55,6 +58,10 @@ def from_cells(cells: Sequence[Any], title: str, names: Sequence[str], where: st
         if isinstance(label, list | tuple | set | dict):
             raise several_labels(where, f"{name} has the labels {str(label)[:80]}")
     texts = {label for label in labels if isinstance(label, str)}
+    if (words := {text for text in texts if re.search("[^-+. 0-9]", text)}) <= _MISSING_NUMBER:
+        has_numbers = any(texts - words) or not all(isinstance(x, str | None) for x in labels)
+        missing = words if has_numbers else set()
+        labels, texts = [None if x in missing else x for x in labels], texts - missing
     are_tags = title.lower() == "tags" or all(re.fullmatch("[0-9 ]*", text) for text in texts)
     if joined := _joined(texts, are_tags):
         advice = " If that is the name of one class, join its words with _."

@@ -7,6 +7,7 @@ import json
 import re
 from pathlib import Path
 
+from lowkey.data.listing import words_of
 from lowkey.data.readers.columns import (
     LABEL_NAMES,
     PATH_NAMES,
@@ -119,4 +120,5 @@ def _fit(text: str, delimiter: str, columns: Columns) -> tuple[int, int, int]:
 def _known_names(row: list[str], columns: Columns) -> int:
     given = {simplified(name) for name in (columns.path, columns.label) if name}
     known = {*matching(PATH_NAMES, row), *matching(LABEL_NAMES, row)}
+    known |= {cell for cell in row if "id" in words_of(cell) and not re.search(r"[\d.]", cell)}
     return len(known | {cell for cell in row if simplified(cell) in given})
