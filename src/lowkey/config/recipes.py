@@ -40,7 +40,7 @@ _OF_THE_NETWORK = (
 )
 _NOT_INHERITED = (
     *("data.source", "data.path_column", "data.label_column", "data.per_class", "data.label_noise"),
-    *("data.group_column", "data.groups"),
+    *("data.group_column", "data.groups", "data.corrections"),
     *("model.weights", "model.init", "train.device", "train.tensorboard"),
 )
 _NEED_EPOCHS = (
@@ -78,9 +78,9 @@ def choose_config(
         config = apply_settings(config, {"data.interpolation": interpolation})
     if name == "small" and "train.epochs" not in given | inherited:
         config = apply_settings(config, {"train.epochs": _enough_epochs(config, source)})
-    if config.model.weights:
-        weights = Path(config.model.weights).expanduser().resolve()
-        config = apply_settings(config, {"model.weights": weights})
+    for key in ("model.weights", "data.corrections"):
+        if file := flatten(config)[key]:
+            config = apply_settings(config, {key: Path(file).expanduser().resolve()})
 
     # A run's config.toml spells out every setting of its release, also those nobody asked for.
     sections = {key.partition(".")[0] for key in from_file}
