@@ -33,7 +33,7 @@ RUNS = {
     "No flags": {},
     "8 epochs": {"epochs": 8},
     "24 epochs": {"epochs": 24},
-    "8 epochs, not resisting": {"epochs": 8, **PLAIN},
+    "24 epochs, not resisting": {"epochs": 24, **PLAIN},
 }
 # The data, its labels, the run, and what else to measure.
 ROWS = [
@@ -49,8 +49,8 @@ ROWS = [
     ("cifar10", "pair:0.2", "8 epochs", "peer"),
     ("cifar10", "clean", "8 epochs", ""),
     ("cifar10", "worst", "24 epochs", ""),
+    ("cifar10", "worst", "24 epochs, not resisting", ""),
     ("cifar100", "symmetric:0.35", "8 epochs", ""),
-    ("cifar100", "symmetric:0.35", "8 epochs, not resisting", ""),
 ]
 HEADER = ["Data", "Labels", "Run", "Wrong", "Estimated", "Accuracy", "ECE", "Suspects"]
 HEADER += ["Precision", "Recall", "F1", "cleanlab's F1", "Accuracy after a review"]

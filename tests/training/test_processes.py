@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 import safetensors.torch
 import timm
@@ -105,12 +106,15 @@ def test_two_processes_learn_what_one_does(shapes_folder, tmp_path):
             assert shared[split] == pytest.approx(alone[split], abs=1e-4)
 
 
-def test_two_processes_resist_wrong_labels_together(shapes_folder, tmp_path):
-    flags = [shapes_folder, "--model", "quicknet8", "--epochs", 6, "--batch-size", 32]
-    flags += ["--label-noise", "symmetric:0.3", "--set", "augment.mixup=0.1", "--out", tmp_path]
-    assert finish(start("train", *flags, processes=2)).count("trusts them less") == 1
-    run = Run(tmp_path)
-    assert run.metrics[-1]["resisted_noise"] > 0.15 and run.summary["test"]["accuracy"] > 0.9
+def test_two_processes_resist_wrong_labels_together(tmp_path):
+    images, labels = np.random.default_rng(0).integers(0, 140, (900, 6, 6, 3)), np.arange(900) % 3
+    images[np.arange(900), :, :, labels] += 100
+    np.savez(tmp_path / "data.npz", x=images.astype(np.uint8), y=labels)
+    flags = [tmp_path / "data.npz", "--model", "quicknet8", "--epochs", 6]
+    flags += ["--label-noise", "symmetric:0.3", "--set", "augment.mixup=0.1"]
+    output = finish(start("train", *flags, "--out", tmp_path / "run", processes=2))
+    assert output.count("trusts them less") == 1
+    assert Run(tmp_path / "run").metrics[-1]["resisted_noise"] == pytest.approx(0.3, abs=0.1)
 
 
 SCRIPT = """

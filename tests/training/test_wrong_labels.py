@@ -85,6 +85,12 @@ def test_the_targets_keep_the_true_sizes_of_classes_however_the_predictions_drif
     assert totals.tolist() == pytest.approx(sizes, rel=0.05, abs=8)
 
 
+def test_predictions_that_are_mostly_wrong_teach_nothing():
+    labels, dynamics = torch.arange(900) % 3, TrainingDynamics(900, 3, "cpu")
+    dynamics.update(torch.arange(900), F.one_hot((labels + (torch.arange(900) > 250)) % 3))
+    assert Teacher.start(Calibration(1.0, Noise.uniform(0.3, 3)), dynamics, labels) is None
+
+
 def test_a_reviewed_label_is_learned_as_given_and_not_listed_again(train, tmp_path, monkeypatch):
     first, file = train(**NOISY), tmp_path / "corrections.csv"
     kept = [row["path"] for row in first.suspects if row["split"] == "train"][:5]

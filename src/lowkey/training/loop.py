@@ -144,8 +144,7 @@ class Loop:
         if teacher is None and is_check_due(finished, self.training.train.epochs, len(labels)):
             noise = None if val is None else fit_calibration(val, self.scored["val"].labels).noise
             calibration = dynamics.calibration(self.images.labels, noise, CHECKED_IMAGES)
-            if calibration.noise:
-                teacher = Teacher.start(calibration, dynamics, labels)
+            if teacher := Teacher.start(calibration, dynamics, labels):
                 note(f"{self.lane.label}Some labels look wrong, so training now trusts them less.")
         return teacher.balanced(dynamics, labels).state_dict() if teacher else None
 

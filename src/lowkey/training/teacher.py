@@ -37,15 +37,21 @@ class Teacher:
     bias: Tensor
 
     @staticmethod
-    def start(calibration: Calibration, dynamics: TrainingDynamics, labels: Tensor) -> "Teacher":
-        """`calibration` is that of the `dynamics`, and has found noise."""
-        noise = calibration.noise
-        assert noise
+    def start(
+        calibration: Calibration, dynamics: TrainingDynamics, labels: Tensor
+    ) -> "Teacher | None":
+        """`calibration` is that of the `dynamics`.
+
+        None without noise, or while most predictions are wrong: they would spoil right labels.
+        """
+        rows = sample_rows(len(labels), dynamics.classes).to(labels.device)
+        logits, given, noise = dynamics.logits(rows).cpu(), labels[rows].cpu(), calibration.noise
+        if noise is None or (logits.argmax(1) == given).float().mean() < (1 - noise.rate) / 2:
+            return None
         zeros = torch.zeros(dynamics.classes, device=labels.device)
         teacher = Teacher(calibration.temperature, noise.to(labels.device), zeros, zeros)
         sizes = teacher._totals(dynamics, labels) + 1
-        rows = sample_rows(len(labels), dynamics.classes).to(labels.device)
-        if evening_bias(dynamics.logits(rows).cpu(), labels[rows].cpu(), calibration) is not None:
+        if evening_bias(logits, given, calibration) is not None:
             sizes = sizes.mean().expand_as(sizes).clone()
         return replace(teacher, sizes=sizes)
 
