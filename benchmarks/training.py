@@ -81,15 +81,13 @@ def race(models, depth, arrays, options, peaks):
             in_process(run_peer, *job, {**p, "masking": depth != "off"}) for p in PEERS.values()
         ]
         speed, memory = in_process(run_lowkey, *job, depth)
-        rivals = peers[:2] if depth == "off" else peers
-        ratios.append(speed / max(rival for rival, _ in rivals))
+        ratios.append(speed / max(rival for rival, _ in peers))
         work = speed * gflop_per_image(name, depth)
         speeds = [f"{each:,.0f}" for each, _ in [*peers, (speed, memory)]]
         shares = " / ".join(f"{work / peak:.0%}" for peak in peaks)
         used = f"{memory:,.0f} MB, {memory / peers[0][1]:.2f}×"
         rows.append([name, *speeds, f"{ratios[-1]:.2f}×", shares, used])
-    against = "the faster plain loop" if depth == "off" else "the fastest peer"
-    header = [*PEERS, "lowkey", f"Against {against}", "Share of peaks", "Peak memory"]
+    header = [*PEERS, "lowkey", "Against the fastest peer", "Share of peaks", "Peak memory"]
     print_table([f"Images a second, depth {depth}", *header], rows)
     print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f}×\n", flush=True)
 

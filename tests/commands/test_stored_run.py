@@ -69,6 +69,8 @@ def test_a_study_reports_and_is_extended_without_training_again(stored, command)
     # The recipe has changed since, and other settings would make other runs.
     flags += " --set data.crop_mode=center --set data.levels=by-type --set data.groups=identical"
     flags += " --set augment.flip=alternate --set loss.resist_noise=false"
+    flags += " --set data.crop_mode=center --set data.levels=by-type --set data.groups=identical"
+    flags += " --set loss.resist_noise=false --set augment.flip=alternate"  # the changelog's step
     result = command("compare", *flags.split(), "--out", study)
     assert result.exit_code == 0 and "4 runs, 2 of them still to train" in result.stderr
 
