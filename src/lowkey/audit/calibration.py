@@ -24,7 +24,8 @@ LOG_TEMPERATURE_RANGE = 6.0
 LOG_TEMPERATURE_PRIOR = 1.5  # its standard deviation; keeps a set without errors from giving 0
 EVIDENCE = 3.0  # log-likelihood that a parameter must gain; chance does so in 1 set of 70
 MISFIT = 0.02  # log-likelihood an image that a matrix from other images may lose
-KEPT_GAIN = {False: 1 / 3, True: 0.9}  # of the best fit's likelihood, by whether it was taught
+# The log-likelihood an image that sharpening may give up, by whether the model was taught.
+LEEWAY = {False: 0.025, True: 0.005}
 SHARPENINGS = [2 ** (step / 4) for step in (*range(8), *range(8, 17, 2))]
 # A network's own errors have heavier tails than a softmax, which also looks like a little noise.
 TAIL_SHARE = 0.2  # of its errors
@@ -62,7 +63,7 @@ def fit_calibration(
     if not len(labels):
         return Calibration(1.0, known)
     fits = [plain := _fit_temperature(margins, labels, None)]
-    if noise := _evident_noise(margins, labels, plain.temperature, KEPT_GAIN[taught]):
+    if noise := _evident_noise(margins, labels, plain.temperature, LEEWAY[taught]):
         fits.append(_fit_temperature(margins, labels, noise))
     if known:
         fit = _fit_temperature(margins, labels, known)
@@ -112,7 +113,7 @@ def log_likelihood(logits: Tensor, labels: Tensor, noise: Noise | None) -> Tenso
 
 
 def _evident_noise(
-    margins: Tensor, labels: Tensor, temperature: float, kept_gain: float
+    margins: Tensor, labels: Tensor, temperature: float, leeway: float
 ) -> Noise | None:
     """The one test: the labels must be likelier with more noise than the model's faults explain."""
     logits = _in_the_labels_mix(margins / temperature, labels)
@@ -132,9 +133,10 @@ def _evident_noise(
         return None
 
     # A network learns mistakes that follow an image's looks as doubt, which hides them from the
-    # likelihood. So sharpen on, while the matrix beats uniform noise and keeps some of its gain.
+    # likelihood. So sharpen on, while the matrix beats uniform noise and loses little of its gain.
     uniform = calibrated_likelihood(logits, labels) * len(labels)
-    least = max(uniform, plain + kept_gain * (likelihoods[peak] - plain))
+    best = likelihoods[peak]
+    least = max(uniform, plain + (best - plain) / 3, best - leeway * len(labels))
     falling = np.minimum.accumulate(likelihoods[peak:])
     scale = float(np.interp(-least, -falling, SHARPENINGS[peak : len(fits)]))
     return fit((logits * scale).softmax(1))[0]
