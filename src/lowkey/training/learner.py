@@ -219,8 +219,9 @@ def check_depth(model: nn.Module, view: View, name: str, training: Training) -> 
     depth = _attach_depth(copy.deepcopy(model), training)
     assert depth is not None
     # A block that is found by its drop-path learns in its first pass how it can be skipped.
+    images = torch.zeros(2, view.channels, view.height, view.width, device=training.device)
     with torch.no_grad():
-        depth.model.train()(torch.zeros(2, view.channels, view.height, view.width))
+        depth.model.train()(images)
     if not depth.names:
         raise InapplicableError(f"--depth cannot skip any block of {name}.")
     for progress in (0, 1) if training.train.select == "best" else (1,):
