@@ -10,6 +10,8 @@ from lowkey.audit.suspects import judge_labels
 from lowkey.decay import auto_beta, confidence_penalty, output_decay
 from lowkey.models.pretrained import NormalizedHead
 from lowkey.training import head as fitting
+from lowkey.training import regression
+from lowkey.training.lbfgs import minimise
 from lowkey.training.plan import TUNED_FACTORS
 
 
@@ -33,11 +35,11 @@ def fit(features, labels, groups=None, device="cpu", **options):
     [{}, {"level": 2.0}, {"penalty": "kl"}, {"label_smoothing": 0.2}, {"confidence_penalty": 0.3}],
 )
 def test_the_head_minimises_the_stated_loss_on_all_images(options, monkeypatch):
-    monkeypatch.setattr(fitting, "CHUNK_LOGITS", 200)
+    monkeypatch.setattr(regression, "CHUNK_LOGITS", 200)
     features, labels = clusters(90, 3)
     head, _ = fit(features, labels, betas=[0.5], weight_decay=0.01, **options)
 
-    inputs = F.pad(F.normalize(features - features.mean(0)), (0, 1), value=fitting.BIAS_INPUT)
+    inputs = F.pad(F.normalize(features - features.mean(0)), (0, 1), value=regression.BIAS_INPUT)
     weights = torch.zeros(25, 3, requires_grad=True)
     optimizer = torch.optim.SGD([weights], 2.0, 0.8, weight_decay=0.01)
     for _ in range(150):
@@ -129,3 +131,45 @@ def test_tiny_sets_and_lone_images_are_learned(labels):
 def test_identical_images_give_even_odds():
     head, _ = fit(torch.ones(40, 8), torch.arange(40) % 2, torch.zeros(40, dtype=torch.int64))
     assert head(torch.ones(1, 8)).softmax(1)[0].tolist() == pytest.approx([0.5, 0.5], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("count", "settings"),
+    [
+        (60, {}),
+        (300, {"WIDE": 12}),
+        (300, {"LARGE": 0, "pick_dtype": lambda *_: torch.bfloat16}),
+    ],
+    ids=["fewer images than features", "two folds at a time", "bfloat16"],
+)
+@pytest.mark.parametrize("assumed_noise", [0.0, 0.8])
+def test_every_fold_reaches_the_minimum_of_its_own_images(
+    count, settings, assumed_noise, monkeypatch
+):
+    for name, value in settings.items():
+        monkeypatch.setattr(regression, name, value)
+    features, labels = clusters(count, 6, spread=3, width=100)
+    features[1] = features[0]
+    directions = F.normalize(features - 10)
+    problem = regression.Problem(directions, labels, 6)
+    trained_on = torch.rand(count, 3) < 0.7
+    loss = regression.Loss(0.5, "l2", 0.0, 0.0, 0.3, 0.003, assumed_noise)
+    solved = problem.solve(trained_on, loss, problem.zeros(3))
+
+    inputs = F.pad(directions, (0, 1), value=regression.BIAS_INPUT)
+    for fold, rows in enumerate(trained_on.T):
+        weights = (problem.axes @ solved[:, fold]).requires_grad_()
+        logits, kept = inputs[rows] @ weights, 1 - assumed_noise
+        chances = kept * logits.softmax(1) + assumed_noise / 6
+        value = F.nll_loss(chances.log(), labels[rows]) / kept + output_decay(logits, 0.3, 0.5)
+        (pull,) = torch.autograd.grad(value, weights)
+        assert (pull + 0.003 * weights).norm() < 0.02 * pull.norm()
+
+
+def test_the_descent_recovers_from_steps_that_are_far_too_long_or_short():
+    def evaluate(point):
+        gaps = (point - torch.tensor([3.0, -2.0])) * torch.tensor([30.0, 0.3])
+        lengths = (1 + gaps.square()).sqrt()
+        return float(lengths.sum()), gaps / lengths * torch.tensor([30.0, 0.3])
+
+    assert minimise(evaluate, torch.zeros(2), 1e-9).tolist() == pytest.approx([3, -2], abs=0.01)

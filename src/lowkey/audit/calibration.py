@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lowkey.audit.noise import Noise, fit_noise
+from lowkey.audit.softmax import softmax
 from lowkey.seeding import stream
 
 MAX_IMAGES = 20_000
@@ -86,8 +87,8 @@ def calibrated_likelihood(logits: Tensor, labels: Tensor) -> float:
 
     It ranks models fairly whatever their confidence, and however many labels are wrong.
     """
-    margins, _ = margins_of(logits, labels)
-    return _best_temperature(lambda t: _uniform_likelihoods(margins, t))[1] / len(margins)
+    margins, labels = margins_of(logits, labels)
+    return _best_temperature(partial(_uniform_likelihoods, margins, labels))[1] / len(margins)
 
 
 def margins_of(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -105,8 +106,14 @@ def sample_rows(images: int, classes: int) -> Tensor:
     return torch.randperm(images, generator=stream(0, "calibration"))[:count]
 
 
+def sample_of(mask: Tensor, classes: int) -> Tensor:
+    """The rows that a fit would take from those in `mask`, so that no others need be copied."""
+    rows = mask.nonzero()[:, 0]
+    return rows[sample_rows(len(rows), classes).sort().values]
+
+
 def log_likelihood(logits: Tensor, labels: Tensor, noise: Noise | None) -> Tensor:
-    logs = logits.log_softmax(1)
+    logs = softmax(logits, log=True)
     if noise is None:
         return logs.gather(1, labels[:, None]).double().sum()
     return (logs + noise.chances(labels).log()).logsumexp(1).double().sum()
@@ -122,7 +129,7 @@ def _evident_noise(
     fit = partial(fit_noise, labels=labels, uniform=persistence <= 1)
     fits = []
     for scale in SHARPENINGS:
-        fits.append(fit((logits * scale).softmax(1)))
+        fits.append(fit(softmax(logits * scale)))
         if fits[-1][1] < plain - EVIDENCE:
             break
     likelihoods = np.array([likelihood for _, likelihood in fits])
@@ -139,7 +146,7 @@ def _evident_noise(
     least = max(uniform, plain + (best - plain) / 3, best - leeway * len(labels))
     falling = np.minimum.accumulate(likelihoods[peak:])
     scale = float(np.interp(-least, -falling, SHARPENINGS[peak : len(fits)]))
-    return fit((logits * scale).softmax(1))[0]
+    return fit(softmax(logits * scale))[0]
 
 
 def _in_the_labels_mix(logits: Tensor, labels: Tensor) -> Tensor:
@@ -217,9 +224,11 @@ def _best_temperature(likelihoods_at: Callable[[Tensor], Tensor]) -> tuple[float
     return math.exp(centre), float(likelihoods[best])
 
 
-def _uniform_likelihoods(margins: Tensor, temperatures: Tensor) -> Tensor:
+def _uniform_likelihoods(margins: Tensor, labels: Tensor, temperatures: Tensor) -> Tensor:
     """For each temperature, the log-likelihood at the best rate, in which it is concave."""
-    right = torch.stack([-(margins / t).logsumexp(1) for t in temperatures]).double().exp()
+    right = torch.stack(
+        [softmax(margins / t).gather(1, labels[:, None])[:, 0] for t in temperatures]
+    ).double()
     shift = (1 - right) / (margins.shape[1] - 1) - right  # the gain if every label were wrong
     ceiling = 1 - 1 / margins.shape[1]
     rates = right.new_full((len(right), 1), ceiling / 2)
