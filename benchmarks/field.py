@@ -30,7 +30,7 @@ from lowkey.devices import pick_dtype
 from lowkey.models.network import ModelSpec
 from lowkey.models.pretrained import build_timm, load_pretrained, pretrained_input
 from lowkey.runs.folder import Run
-from lowkey.training.features import extract_features
+from lowkey.training.features import FrozenFeatures
 
 DINO = "timm/vit_small_patch14_dinov2.lvd142m"
 SETS = ("field/tiles", "field/solar-cells", "clothing")
@@ -49,11 +49,12 @@ def logistic(source, device):
     spec = ModelSpec(DINO, 2, image_size=(168, 168))
     model, splits = build_timm(spec), load_images(source, View(168, 168, 3)).splits
     load_pretrained(model, spec)
-    how = {"device": device, "dtype": pick_dtype("auto", device), "identity": DINO}
-    train, test = (
-        F.normalize(extract_features(model, splits[s], *pretrained_input(DINO)[2:], **how)).numpy()
-        for s in ("train", "test")
+    statistics = pretrained_input(DINO)[2:]
+    view, dtype = splits["train"].store.view, pick_dtype("auto", device)
+    frozen = FrozenFeatures(
+        lowkey.Classifier(model.to(device), spec, ["a", "b"], view, *statistics, Path(), device), ()
     )
+    train, test = (F.normalize(frozen(splits[s], dtype)).numpy() for s in ("train", "test"))
     fitted = LogisticRegressionCV(Cs=np.logspace(0, 3, 7), scoring="neg_log_loss", max_iter=1000)
     return torch.tensor(fitted.fit(train, splits["train"].labels).predict_log_proba(test))
 

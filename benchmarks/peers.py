@@ -1,6 +1,7 @@
 """The loops that people write themselves: torchvision's transforms, a DataLoader and SGD."""
 
 import logging
+import sys
 import time
 import warnings
 
@@ -71,6 +72,7 @@ class Peer:
             shuffle=True,
             num_workers=workers,
             persistent_workers=workers > 0,
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
             pin_memory=device != "cpu",
         )
 

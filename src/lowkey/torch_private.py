@@ -3,6 +3,7 @@
 Where one is missing, its wrapper returns None, and the check or hint that uses it is off.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
@@ -53,6 +54,21 @@ def is_batch_norm(module: nn.Module) -> bool:
 
 def cpu_has_bfloat16() -> bool:
     return bool(_call(torch, "cpu._is_avx512_bf16_supported"))
+
+
+def has_packed_linear() -> bool:
+    names = "_reorder_linear_weight", "_linear_pointwise"
+    return torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, n) for n in names)
+
+
+def packed_linear(
+    weight: Tensor, bias: Tensor, dtype: torch.dtype, gelu: bool = False
+) -> Callable[[Tensor], Tensor]:
+    """A linear layer for inference, with its weights in oneDNN's layout and any GELU fused."""
+    rows = 1024  # of a usual input, for which oneDNN chooses the layout
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(dtype), rows)
+    bias, after = bias.detach().to(dtype), "gelu" if gelu else "none"
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, after, [], "none")
 
 
 def stop_allocating_to_pool(pool: object) -> None:

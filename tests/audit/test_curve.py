@@ -103,6 +103,6 @@ def test_a_run_applies_its_curve_everywhere(tmp_path):
     assert classifier.evaluate(data)["nll"] == pytest.approx(expected, abs=1e-5)
     export_model(classifier, "onnx", tmp_path / "model.onnx")
     (exported,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
-        None, {"pixels": pixels}
+        ["probabilities"], {"pixels": pixels}
     )
     np.testing.assert_allclose(exported, probabilities, atol=1e-4)

@@ -8,7 +8,8 @@ from lowkey.data.sources import open_source
 from lowkey.data.view import View
 from lowkey.models.network import ModelSpec
 from lowkey.models.pretrained import build_timm
-from lowkey.training import features
+from lowkey.runs.classifier import Classifier
+from lowkey.training.features import FrozenFeatures
 
 MEAN, STD = (0.5, 0.4, 0.3), (0.2, 0.2, 0.3)
 
@@ -30,9 +31,10 @@ def random_images(seed=0):
 
 
 def extract(model, images, dtype=torch.float32, device="cpu"):
-    return features.extract_features(
-        model, images, MEAN, STD, device=torch.device(device), dtype=dtype, identity="test_vit"
-    )
+    view, device = images.store.view, torch.device(device)
+    classifier = Classifier(model.to(device), model.spec, ["a", "b"], view, MEAN, STD, None, device)
+    classifier.batch_size = 4  # on a GPU, finding it would take a pass
+    return FrozenFeatures(classifier, ())(images, dtype)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

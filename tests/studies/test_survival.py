@@ -151,7 +151,7 @@ def test_a_worker_that_dies_costs_one_run(data, tmp_path):
         Job("fatal", Fatal(), tmp_path / "a"),
         Job("sound", apply_settings(Config(), settings), tmp_path / "b"),
     ]
-    (_, first), (_, second) = train_in_processes(jobs, [Slot("cpu", 1, False)])
+    (_, first), (_, second) = train_in_processes(jobs, [Slot("cpu", 1, False)], {})
     assert "died with status 9" in first.reason
     assert second is None
     assert Run(tmp_path / "b").finished
@@ -162,7 +162,9 @@ def test_a_worker_saves_when_its_study_stops(data, tmp_path):
         settings = {"data.source": data, "model": "resnet8", "epochs": epochs}
         return Job(name, apply_settings(Config(), settings), tmp_path / name)
 
-    outcomes = train_in_processes([job("short", 1), job("long", 10**4)], [Slot("cpu", 1, True)] * 2)
+    outcomes = train_in_processes(
+        [job("short", 1), job("long", 10**4)], [Slot("cpu", 1, True)] * 2, {}
+    )
     checkpoint = tmp_path / "long" / "checkpoint.pt"
     with closing(outcomes):
         finished, failure = next(outcomes)

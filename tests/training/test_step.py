@@ -53,9 +53,10 @@ def test_the_tuned_step_learns_what_a_plain_loop_learns(name, depth, device, for
         request.getfixturevalue("recorded_graphs")
     plain = network(name).double()
     settings = {"depth": depth, "output_decay": 0.5, "optimizer.schedule": "step"}
-    settings["train.step"] = form
+    # At a rate of 0.1, the loss's last bit, which differs between devices, grows a millionfold.
+    settings |= {"train.step": form, "optimizer.learning_rate": 0.01}
     learner = learner_of(copy.deepcopy(plain), 4, device, **settings)
-    optimizer = torch.optim.SGD(plain.parameters(), 0.1, 0.9, 0, 5e-4, nesterov=True)
+    optimizer = torch.optim.SGD(plain.parameters(), 0.01, 0.9, 0, 5e-4, nesterov=True)
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 3])
     blocks = [module for module in plain.modules() if isinstance(module, Residual)]
     deaths = 0
@@ -78,7 +79,7 @@ def test_the_tuned_step_learns_what_a_plain_loop_learns(name, depth, device, for
         schedule.step()
     assert learner.fastest.form == form
     assert (deaths > 0) == (depth != "off")
-    torch.testing.assert_close(learner.plain_weights(), plain.state_dict(), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(learner.plain_weights(), plain.state_dict(), atol=1e-6, rtol=1e-6)
 
 
 def test_float32_statistics_hold_at_full_size():

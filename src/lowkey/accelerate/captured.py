@@ -15,7 +15,7 @@ from lowkey.console import warn
 from lowkey.errors import is_out_of_memory
 from lowkey.models.network import Network
 
-# Compiling the kernels takes about 8 s on a cold cache. On an H200 they save about 55 µs for each
+# Compiling the kernels takes 8 s or more on a cold cache. On an H200 they save about 55 µs for each
 # BatchNorm, with its convolution, on 128 CIFAR images.
 IMAGE_LAYERS_TO_REPAY = 8 / 55e-6 * 128
 

@@ -1,6 +1,7 @@
 """timm's networks as backbones, and their pretrained weights."""
 
 import errno
+import functools
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from lowkey.console import note, warn
 from lowkey.errors import InapplicableError, UsageError, unknown
+from lowkey.models.layers import uninitialized
 from lowkey.models.network import ModelSpec
 
 PHOTO_SIZE = 224
@@ -73,6 +75,7 @@ class TimmNetwork(nn.Module):
         self.pooled_blocks, spec = blocks, self.spec
         head = NormalizedHead if spec.normalized_head else nn.Linear
         self.head = head(spec.feature_units or self.width_with(blocks), spec.classes)
+        self.head.to(next(self.backbone.parameters()).device)
 
     def width_with(self, blocks: tuple[int, ...]) -> int:
         return self.final_width + sum(2 * int(self.backbone.embed_dim) for _ in blocks)
@@ -152,7 +155,7 @@ def load_pretrained(model: nn.Module, spec: ModelSpec, weights: str = "") -> Non
     overlay["state_dict"] = state
     try:
         # Only a model that timm builds gets its weights fitted to the image size and channels.
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), uninitialized():
             donor = _create(spec, config, pretrained=True, pretrained_cfg_overlay=overlay)
     except (RuntimeError, KeyError, ValueError) as error:
         cause = " ".join(str(error).split())[:300]
@@ -231,6 +234,7 @@ def _is_of(name: str, families: tuple[str, ...]) -> bool:
     return timm.models.is_model_in_modules(name.removeprefix("timm/"), families)
 
 
+@functools.cache
 def _config(name: str) -> PretrainedCfg:
     """Look a name up in timm's own registry, the only source: `hf-hub:` and paths are refused."""
     bare = name.removeprefix("timm/")

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from lowkey.accelerate.inference import fast_linear_layers, fold_norms, map_batches
 from lowkey.accelerate.memory import halving, images_that_fit
+from lowkey.accelerate.transformer import has_plain_blocks, with_fast_blocks
 from lowkey.audit.curve import Curve, calibrated, stored_calibration
 from lowkey.audit.familiarity import Familiar
 from lowkey.audit.metrics import class_scores, outcomes, score
@@ -32,11 +33,12 @@ from lowkey.data.loading import Dataset, load_images
 from lowkey.data.related import with_related
 from lowkey.data.sources import Source, open_source
 from lowkey.data.view import View
-from lowkey.devices import inference_batch_size, keeping_freed_memory, pick_device
+from lowkey.devices import inference_batch_size, keeping_freed_memory, pick_device, pick_dtype
 from lowkey.diagnostics.layers import convolutions
 from lowkey.errors import UsageError
 from lowkey.files import write_bytes, write_json
 from lowkey.models.custom import Factory, copy_of, factory_for, is_custom, to_channels_last
+from lowkey.models.layers import uninitialized
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
 from lowkey.runs import records
@@ -71,6 +73,7 @@ class Classifier:
     shares: list[float] | None = None  # of the classes in training. Formats 1 and 2 lack them.
     familiar: Familiar | None = None  # likewise, as does a network without a linear classifier
     shift: list[float] | None = None  # of the calibrated logits, for other priors
+    precision: str = "float32"  # of the run
 
     def __repr__(self) -> str:
         return f"<Classifier {self.spec.name}, {len(self.classes)} classes, in {self.path}>"
@@ -115,7 +118,7 @@ class Classifier:
             return [next(rows) if error is None else error for error in errors]
 
         batches = decode_batches(inputs, self.view, self.batch_size)
-        for results in self._map(answers, batches, operator.length_hint(inputs)):
+        for results in self.map_batches(answers, batches, operator.length_hint(inputs)):
             yield from results
 
     def evaluate(
@@ -170,7 +173,7 @@ class Classifier:
         batches = images.batches(self.batch_size)
         # Filled in place, since joining the parts would hold every logit twice.
         logits, end = torch.empty(len(images), len(self.classes)), 0
-        for part in self._map(partial(self._forward, self._folded), batches, len(images)):
+        for part in self.map_batches(partial(self._forward, self._folded), batches, len(images)):
             logits[end : end + len(part)] = part
             end += len(part)
         return logits
@@ -178,7 +181,7 @@ class Classifier:
     def logits_and_features(self, images: ImageSet) -> tuple[Tensor, Tensor | None]:
         """Also what the last layer reads, if that is a linear classifier."""
         both = partial(self._forward_with_features, self._folded)
-        parts = self._map(both, images.batches(self.batch_size), len(images))
+        parts = self.map_batches(both, images.batches(self.batch_size), len(images))
         logits, features = zip(*parts, strict=True)
         return torch.cat(logits), None if any(f is None for f in features) else torch.cat(features)
 
@@ -190,6 +193,18 @@ class Classifier:
     def normalize(self, pixels: Tensor) -> Tensor:
         """The model's input for uint8 `pixels`, (B, C, H, W)."""
         return normalize(pixels.to(self.device), self.mean, self.std)
+
+    def map_batches(self, work: Callable[[T], R], batches: Iterable[T], images: int) -> Iterator[R]:
+        """`map` over that many images in all, spread over the cores as suits the model."""
+        if not self._suits_one_core:
+            return map(work, batches)
+        return map_batches(work, batches, images // self.batch_size)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """In which predictions multiply: bfloat16 only where the run did, and it is faster here."""
+        is_fast = self.precision == "bfloat16" and has_plain_blocks(self.model)
+        return pick_dtype("auto", self.device) if is_fast else torch.float32
 
     def save(self) -> None:
         state = self.model.state_dict()
@@ -204,6 +219,7 @@ class Classifier:
             "std": self.std,
             **self.calibration,
             **({"shares": self.shares} if self.shares else {}),
+            "precision": str(self.dtype).removeprefix("torch."),
         }
         if self.familiar:
             stored = {"bank": self.familiar.bank.bfloat16(), "limit": self.familiar.limit}
@@ -254,7 +270,10 @@ class Classifier:
 
     @cached_property
     def _folded(self) -> nn.Module:
-        model = copy_of(self.model).eval()
+        if not is_custom(self.spec.name) and has_plain_blocks(self.model):
+            model: nn.Module = with_fast_blocks(self.model, self.dtype, self.spec.pooled_blocks)
+        else:
+            model = copy_of(self.model).eval()
         if not is_custom(self.spec.name):  # which may call its layers in any order, or hook them
             fold_norms(model)
         to_channels_last(model)
@@ -280,11 +299,6 @@ class Classifier:
         """Whether each core takes whole batches. Convolutions over large images share them."""
         is_small = self.view.height * self.view.width <= SMALL_PIXELS
         return self.device.type == "cpu" and (is_small or not convolutions(self.model))
-
-    def _map(self, work: Callable[[T], R], batches: Iterable[T], images: int) -> Iterator[R]:
-        if not self._suits_one_core:
-            return map(work, batches)
-        return map_batches(work, batches, images // self.batch_size)
 
     @torch.no_grad()
     def _forward(self, model: nn.Module, pixels: Tensor) -> Tensor:
@@ -317,7 +331,7 @@ def load(
     saved, weights = run.description, run.read(WEIGHTS, safetensors.torch.load_file)
     spec = saved["spec"]
     factory = factory_for(spec.name, model).get(spec.name)
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), nullcontext() if factory else uninitialized():
         network = build_model(spec, factory).eval()
     shapes = [{key: t.shape for key, t in each.items()} for each in (network.state_dict(), weights)]
     if different := sorted(dict(shapes[0].items() ^ shapes[1].items())):
@@ -338,4 +352,5 @@ def load(
         *calibration,
         saved.get("shares"),
         run.familiar,
+        precision=saved.get("precision", "float32"),
     )

@@ -3,7 +3,6 @@
 import json
 import logging
 import warnings
-from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
@@ -80,18 +79,17 @@ class _PixelsToProbabilities(nn.Module):
         self.mean = nn.Buffer(255 * torch.tensor(classifier.mean))
         self.std = nn.Buffer(255 * torch.tensor(classifier.std))
         self.calibrated, self.familiar = classifier.calibrated, classifier.familiar
-        self.classes = len(classifier.classes)
+        read: list[Tensor] = []  # by the last layer; the exporter would copy a list attribute
+        self.features = lambda: read.pop()
+        if self.familiar and (layer := linear_classifier(self.model, len(classifier.classes))):
+            layer.register_forward_pre_hook(lambda _, x: read.append(x[0]))
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         images = ((pixels.float() - self.mean) / self.std).permute(0, 3, 1, 2)
-        read: list[Tensor] = []
-        with ExitStack() as hooks:
-            if layer := linear_classifier(self.model, self.classes):
-                hooks.enter_context(layer.register_forward_pre_hook(lambda _, x: read.append(x[0])))
-            probabilities = self.calibrated(self.model(images)).softmax(1)
+        probabilities = self.calibrated(self.model(images)).softmax(1)
         if self.familiar is None:
             return (probabilities,)
-        return probabilities, self.familiar.unfamiliarity(read[0])
+        return probabilities, self.familiar.unfamiliarity(self.features())
 
 
 def _write_onnx(classifier: Classifier, path: Path) -> None:

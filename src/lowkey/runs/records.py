@@ -62,6 +62,7 @@ class Model(StoredCalibration):
     mean: tuple[float, ...]
     std: tuple[Positive, ...]
     shares: NotRequired[list[Share]]  # the mix of classes that the probabilities assume
+    precision: NotRequired[Literal["float32", "bfloat16"]]  # of the scores, and so of `predict`
 
 
 class Scores(TypedDict):

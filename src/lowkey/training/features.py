@@ -1,7 +1,8 @@
 """A frozen backbone's features, computed once and kept on disk."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,60 +10,72 @@ import torch
 from torch import Tensor
 
 from lowkey.accelerate.inference import fast_linear_layers
-from lowkey.augment.pipeline import normalize
+from lowkey.accelerate.transformer import has_plain_blocks, with_fast_blocks
 from lowkey.console import progress_bar
 from lowkey.data.eviction import Lease, explaining_disk_errors, make_room
 from lowkey.data.images import ImageSet
 from lowkey.data.listing import Rows
 from lowkey.data.packs import Packs
-from lowkey.devices import inference_batch_size
+from lowkey.runs.classifier import Classifier
 
 
-def extract_features(
-    model: Any,
-    images: ImageSet,
-    mean: Sequence[float],
-    std: Sequence[float],
-    *,
-    device: torch.device,
-    dtype: torch.dtype,
-    identity: str,
-    spare_blocks: tuple[int, ...] = (),
-) -> Tensor:
-    """What `model` feeds its classifier: float32 (images, features), on the CPU.
+class FrozenFeatures:
+    """What a classifier's backbone feeds its head. Its weights must not change meanwhile.
 
-    Runs share an image's features when its pixels, the weights and `identity`, which names the
-    model, agree. `spare_blocks` are pooled and stored too, for a head that may want them.
+    Runs share an image's features when its pixels, the weights and the precision agree.
+    `blocks` are pooled and stored too, for a head that may want them.
     """
-    model.to(device).eval()
-    view, blocks = images.store.view, model.pooled_blocks or spare_blocks
-    width = model.width_with(blocks)
-    weights = hashlib.sha256()
-    for name, tensor in model.backbone.state_dict().items():
-        weights.update(name.encode())
-        weights.update(tensor.cpu().contiguous().numpy().data)
-    how = identity, weights.hexdigest(), view.shape, [*mean, *std], blocks, dtype, device.type
 
-    def computed(rows: Rows) -> Iterator[Tensor]:
-        batch_size = inference_batch_size(view.height * view.width, device)
-        batches = images.subset(torch.from_numpy(rows)).batches(batch_size)
-        with progress_bar("Computing features", len(rows)) as advance:
-            for batch in batches:
-                inputs = normalize(batch.to(device), mean, std)
-                yield from model.features_with(inputs, blocks).float().cpu()
-                advance(len(batch))
+    def __init__(self, classifier: Classifier, blocks: tuple[int, ...]) -> None:
+        self.classifier, self.blocks = classifier, blocks
+        self.model: Any = classifier.model.eval()
+        self._fast: dict[torch.dtype, Any] = {}
 
-    rows, features = np.arange(len(images)), torch.empty(len(images), width, dtype=torch.float32)
-    with (
-        explaining_disk_errors(),
-        torch.no_grad(),
-        torch.autocast(device.type, dtype, enabled=dtype != torch.float32),
-        fast_linear_layers(device),
-    ):
-        packs = Packs("features", how, images.digests, Lease())
-        make_room(len(packs.missing(rows)) * features[:1].nbytes)
-        packs.fill(rows, lambda new: ((row.numpy().tobytes(), (0, 0, 0)) for row in computed(new)))
-        damaged = rows[~packs.read(rows, features.numpy().view(np.uint8))]
+    def __call__(self, images: ImageSet, dtype: torch.dtype) -> Tensor:
+        """Float32 (images, features) on the CPU, as many as the model's head now reads."""
+        rows, compute = np.arange(len(images)), partial(self._compute, images, dtype)
+        features = torch.empty(len(images), self.model.width_with(self.blocks), dtype=torch.float32)
+
+        with explaining_disk_errors():
+            how = *self._identity, images.store.view.shape, dtype
+            packs = Packs("features", how, images.digests, Lease())
+            make_room(len(packs.missing(rows)) * features[:1].nbytes)
+            packs.fill(rows, lambda new: ((r.numpy().tobytes(), (0, 0, 0)) for r in compute(new)))
+            damaged = rows[~packs.read(rows, features.numpy().view(np.uint8))]
         if len(damaged):
-            features[damaged] = torch.stack(list(computed(damaged)))
-    return features[:, : model.get_classifier().in_features].contiguous()
+            features[damaged] = torch.stack(list(compute(damaged)))
+        return features[:, : self.model.get_classifier().in_features].contiguous()
+
+    @cached_property
+    def _identity(self) -> tuple[object, ...]:
+        classifier, weights = self.classifier, hashlib.sha256()
+        for name, tensor in self.model.backbone.state_dict().items():
+            weights.update(name.encode())
+            weights.update(tensor.cpu().contiguous().numpy().data)
+        pixels = [*classifier.mean, *classifier.std]
+        return (
+            classifier.spec.name,
+            weights.hexdigest(),
+            pixels,
+            self.blocks,
+            classifier.device.type,
+        )
+
+    def _compute(self, images: ImageSet, dtype: torch.dtype, rows: Rows) -> Iterator[Tensor]:
+        classifier, device = self.classifier, self.classifier.device
+        if dtype not in self._fast and has_plain_blocks(self.model):
+            self._fast[dtype] = with_fast_blocks(self.model, dtype, self.blocks)
+        model = self._fast.get(dtype, self.model)
+        is_mixed = dtype != torch.float32 and model is self.model
+
+        @torch.no_grad()
+        def forward(pixels: Tensor) -> Tensor:
+            with torch.autocast(device.type, dtype, is_mixed), fast_linear_layers(device):
+                features: Tensor = model.features_with(classifier.normalize(pixels), self.blocks)
+            return features.float().cpu()
+
+        batches = images.subset(torch.from_numpy(rows)).batches(classifier.batch_size)
+        with progress_bar("Computing features", len(rows)) as advance:
+            for part in classifier.map_batches(forward, batches, len(rows)):
+                yield from part
+                advance(len(part))

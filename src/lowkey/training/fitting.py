@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
@@ -14,13 +15,14 @@ from lowkey.audit.evidence import Evidence, Scored
 from lowkey.data.images import ImageSet
 from lowkey.data.related import groups_by_features
 from lowkey.data.splits import balanced_sample
+from lowkey.models.layers import uninitialized
 from lowkey.models.quicknet import Whitening
 from lowkey.runs.classifier import Classifier
 from lowkey.runs.folder import lasting_groups
 from lowkey.runs.records import Epoch
 from lowkey.seeding import derive_seed
 from lowkey.training.context import Context
-from lowkey.training.features import extract_features
+from lowkey.training.features import FrozenFeatures
 from lowkey.training.head import fit_head
 from lowkey.training.loop import Loop
 from lowkey.training.plan import Plan
@@ -51,7 +53,8 @@ def untrained_classifier(plan: Plan) -> Classifier:
     """With an earlier run's weights, or else pretrained ones, or else seeded random ones."""
     dataset, train, spec, device = plan.dataset, plan.splits.train, plan.spec, plan.training.device
     torch.default_generator.manual_seed(derive_seed(plan.training.train.seed, "weights"))
-    model = plan.build()
+    with uninitialized() if plan.fits_head and not plan.earlier else nullcontext():
+        model = plan.build()
     if plan.earlier:
         plan.earlier.hand_over(model, dataset.classes)
         plan.earlier.warn_of_leaks(dataset)
@@ -66,6 +69,7 @@ def untrained_classifier(plan: Plan) -> Classifier:
     classifier = Classifier(
         model.to(device), spec, dataset.classes, dataset.view, mean, std, plan.folder, device
     )
+    classifier.precision = str(plan.training.dtype).removeprefix("torch.")
     for stem in () if plan.earlier else model.modules():
         if isinstance(stem, Whitening):
             count = max(1, WHITENING_PIXELS // (dataset.view.height * dataset.view.width))
@@ -73,13 +77,19 @@ def untrained_classifier(plan: Plan) -> Classifier:
     return classifier
 
 
-def study_features(classifier: Classifier, plan: Plan, world: World) -> tuple[Classifier, Plan]:
-    """Settle what needs the frozen features: which images are related, and what the head reads."""
-    from lowkey.models.pretrained import TimmNetwork, blocks_to_pool
+def frozen_features(classifier: Classifier) -> FrozenFeatures:
+    from lowkey.models.pretrained import blocks_to_pool
 
-    model, dtype, dataset = classifier.model, plan.training.dtype, plan.dataset
-    assert isinstance(model, TimmNetwork)
-    blocks = blocks_to_pool(model) if plan.tunes_features else ()
+    return FrozenFeatures(
+        classifier, classifier.spec.pooled_blocks or blocks_to_pool(classifier.model)
+    )
+
+
+def study_features(frozen: FrozenFeatures, plan: Plan, world: World) -> tuple[Classifier, Plan]:
+    """Settle what needs the frozen features: which images are related, and what the head reads."""
+    classifier, model = frozen.classifier, frozen.model
+    dtype, dataset = plan.training.dtype, plan.dataset
+    blocks = frozen.blocks if plan.tunes_features else ()
     if blocks:
         model.pool_blocks(blocks)
     if plan.settings["data.groups"] == "related":
@@ -88,20 +98,20 @@ def study_features(classifier: Classifier, plan: Plan, world: World) -> tuple[Cl
         part = whole if holds_out else plan.splits.train
 
         def find() -> Tensor:
-            return groups_by_features(whole, part, _features(classifier, part, dtype))
+            return groups_by_features(whole, part, frozen(part, dtype))
 
         groups = world.by_leader(lambda: lasting_groups(plan.folder, find).tolist())
         store = replace(whole.store, groups=torch.tensor(groups))
         dataset = replace(dataset, splits=dataset.splits | {"train": replace(whole, store=store)})
         plan = replace(plan, dataset=dataset, splits=plan.split(dataset))
     if blocks:
-        features = _features(classifier, plan.splits.train, dtype)
+        features = frozen(plan.splits.train, dtype)
         kinds = features[:, : model.final_width], features
         final, pooled = (trial_likelihood(plan.splits.train, kind) for kind in kinds)
         if final >= pooled:
             model.pool_blocks(())
         plan = replace(plan, spec=replace(plan.spec, pooled_blocks=model.pooled_blocks))
-    return replace(classifier, model=model.to(classifier.device), spec=plan.spec), plan
+    return replace(classifier, spec=plan.spec), plan
 
 
 def trial_likelihood(train: ImageSet, features: Tensor) -> float:
@@ -119,34 +129,18 @@ def trial_likelihood(train: ImageSet, features: Tensor) -> float:
     return calibrated_likelihood(head.out_of_fold_logits[head.judged], labels[head.judged])
 
 
-def _features(classifier: Classifier, images: ImageSet, dtype: torch.dtype) -> Tensor:
-    from lowkey.models.pretrained import blocks_to_pool
-
-    model, mean, std = classifier.model, classifier.mean, classifier.std
-    return extract_features(
-        model,
-        images,
-        mean,
-        std,
-        device=classifier.device,
-        dtype=dtype,
-        identity=classifier.spec.name,
-        spare_blocks=blocks_to_pool(model),
-    )
-
-
-def fit_frozen(classifier: Classifier, plan: Plan, started: float) -> Fit:
+def fit_frozen(classifier: Classifier, frozen: FrozenFeatures, plan: Plan, started: float) -> Fit:
     """`started` is when work on the features began."""
 
     @torch.no_grad()
     def score(images: ImageSet) -> Scored:
         """As `predict` computes the logits, but through the cache, which a study's runs share."""
-        features = _features(classifier, images, torch.float32)
+        features = frozen(images, classifier.dtype)
         logits = classifier.model.get_submodule("head")(features.to(classifier.device))
         return Scored(images, logits.cpu(), features)
 
     train, training = plan.splits.train, plan.training
-    features = _features(classifier, train, training.dtype)
+    features = frozen(train, training.dtype)
     head = fit_head(
         classifier.model,
         features,

@@ -21,6 +21,7 @@ from lowkey.training.context import Context
 from lowkey.training.fitting import (
     fit_epochs,
     fit_frozen,
+    frozen_features,
     held_out_evidence,
     study_features,
     untrained_classifier,
@@ -65,8 +66,9 @@ def _train(config: Config, folder: Path, inputs: Inputs, context: Context) -> No
         begin(plan, asdict(config), context.world)
         fit, started = None, time.perf_counter()
         if plan.fits_head:
-            classifier, plan = study_features(classifier, plan, context.world)
-            fit = fit_frozen(classifier, plan, started)
+            frozen = frozen_features(classifier)
+            classifier, plan = study_features(frozen, plan, context.world)
+            fit = fit_frozen(classifier, frozen, plan, started)
         if (
             config.augment.flip == "auto"
             and plan.training.augment.flip == "off"

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import importlib
 import os
 from collections.abc import Callable, Iterator
@@ -117,5 +118,6 @@ def _hosts(whole: object) -> Any:
 
 def _leave() -> None:
     _hosts.cache_clear()
+    gc.collect()  # a finished run may still hold a group, and with it the group's threads
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -1,0 +1,54 @@
+import pytest
+import timm
+import torch
+
+from lowkey.accelerate.transformer import has_plain_blocks, with_fast_blocks
+from lowkey.models.network import ModelSpec
+from lowkey.models.pretrained import TimmNetwork
+from lowkey.torch_private import cpu_has_bfloat16, has_packed_linear
+
+pytestmark = pytest.mark.skipif(not has_packed_linear(), reason="needs oneDNN")
+needs_bfloat16 = pytest.mark.skipif(not cpu_has_bfloat16(), reason="needs bfloat16 instructions")
+
+
+def network(pooled_blocks=(), **options):
+    torch.manual_seed(0)
+    backbone = timm.create_model("test_vit", num_classes=0, img_size=48, **options)
+    for weight in backbone.parameters():  # or biases, gains and scales would not count
+        weight.data += 0.1 * torch.randn_like(weight)
+    return TimmNetwork(backbone, 64, ModelSpec("", 5, pooled_blocks=pooled_blocks)).eval()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"init_values": None, "qkv_bias": False},
+        {"init_values": 0.5, "reg_tokens": 2},
+        {"global_pool": "avg"},
+        {"pooled_blocks": (2, 4)},
+        {"pooled_blocks": (2, 5)},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [(torch.float32, 1e-5), pytest.param(torch.bfloat16, 0.02, marks=needs_bfloat16)],
+)
+@torch.no_grad()
+def test_fast_blocks_give_timms_logits(options, dtype, tolerance):
+    model, images = network(**options), torch.randn(5, 3, 48, 48)
+    before = model(images)
+    assert has_plain_blocks(model)
+    fast = with_fast_blocks(model, dtype, model.pooled_blocks)
+    assert fast(images).dist(before) < tolerance * before.norm()
+    assert torch.equal(model(images), before)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"qk_norm": True}, {"act_layer": "quick_gelu"}, {"act_layer": "gelu_tanh"}],
+    ids=str,
+)
+def test_other_blocks_are_left_alone(options):
+    assert not has_plain_blocks(network(**options))
