@@ -78,7 +78,7 @@ def image_columns(cells: Cells) -> list[str]:
 def label_columns(cells: Cells, given: str, where: str, others: Sequence[str]) -> list[str]:
     """The column of labels, or a column of marks for each class. Unlabelled tables have none."""
     rest = [name for name in cells if name not in others]
-    marks = [name for name in rest if _holds_marks(cells[name])]
+    marks = [name for name in rest if len(rest) > 1 and _holds_marks(cells[name])]
     # Of two columns, one may be the label and the other its opposite.
     is_named = bool(matching(LABEL_NAMES, rest)) and not (
         len(rest) > 2 and _is_one_hot(cells, rest)

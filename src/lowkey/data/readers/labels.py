@@ -12,6 +12,7 @@ from lowkey.errors import UsageError
 
 ONE_COLUMN = " To learn just one of the columns, name it with --label-column."
 _MARKS = {"true": True, "yes": True, "false": False, "no": False, "": False}
+_BRACKETED = re.compile(r"[\[({].*[\])}]")
 _SEPARATORS = r"[;|]|,(?! )"
 
 
@@ -83,7 +84,7 @@ def scalar(label: Any) -> Any:
 
 def _parsed(cell: Any) -> Any:
     """A list that pandas wrote as text. NumPy writes its own without commas."""
-    if isinstance(cell, str) and re.fullmatch(r"[\[({].*[\])}]", cell):
+    if isinstance(cell, str) and _BRACKETED.fullmatch(cell):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = ast.literal_eval(re.sub(r"""(?<=[\d.'"]) +(?=[\d'"])""", ",", cell))
             return list(value) if isinstance(value, list | tuple | set) else cell

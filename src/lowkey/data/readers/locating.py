@@ -2,16 +2,16 @@
 
 import functools
 import os
-import posixpath
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from lowkey.data.listing import some, split_named
 from lowkey.data.walking import Folder, is_image_name
 from lowkey.errors import UsageError
+
+Paths = tuple[str, ...]  # lists, one for each row, would keep the garbage collector busy
 
 _SEARCH_DEPTH = 4
 _IMAGE_FOLDER = re.compile(r"(^|/)(jpeg)?(images?|imgs?)/$", re.IGNORECASE)
@@ -35,48 +35,47 @@ def locate(folder: Folder, cells: Sequence[str], split: str, where: str) -> list
     return [files[0] if files else None for files in found]
 
 
-def _from(folder: Folder, start: str, cells: Sequence[str]) -> list[list[str]]:
+def _from(folder: Folder, start: str, cells: Sequence[str]) -> list[Paths]:
     @functools.cache
-    def listed(parent: str) -> dict[str, list[str]]:
+    def listed(parent: str) -> dict[str, Paths]:
         for spelling in (parent, _composed(parent), unicodedata.normalize("NFD", parent)):
             with suppress(UsageError, ValueError):
-                return _by_name(spelling, Folder(folder.path / spelling).files)
+                named = _spellings(Folder(folder.path / spelling).files)
+                return _by_name((name, spelling + file) for name, file in named)
         return {}
 
-    def files(cell: str) -> list[str]:
+    def files(cell: str) -> Paths:
         name = start + cell.replace("\\", "/")
         for spelling in dict.fromkeys((start + cell, name)) if is_image_name(cell) else ():
             if os.path.isfile(os.path.join(folder.path, spelling)):  # noqa: PTH113, PTH118
-                return [spelling]
+                return (spelling,)
         parent, slash, last = name.rpartition("/")
-        return listed(parent + slash).get(_composed(last), [])
+        return listed(parent + slash).get(_composed(last), ())
 
-    return [files(cell) if cell else [] for cell in cells]
+    return [files(cell) if cell else () for cell in cells]
 
 
-def _search(folder: Folder, cells: Sequence[str], split: str) -> list[list[str]]:
+def _search(folder: Folder, cells: Sequence[str], split: str) -> list[Paths]:
     """Of rival folders, that of the `split` wins, and then one called `images`."""
     ends = [_composed(cell.replace("\\", "/")).removeprefix("./") for cell in cells]
-    wanted = set(map(posixpath.basename, ends))
-    index: dict[str, list[str]] = defaultdict(list)
-    for start, files in _listable(folder, "", _SEARCH_DEPTH + max(e.count("/") for e in ends)):
-        for name, paths in _by_name(start, files).items():
-            if name in wanted:
-                index[name] += paths
-    found = []  # for each cell, the folder that it would start from, and the file
-    for end in ends:
-        parent = end[: end.rfind("/") + 1]
-        homes = [(_composed(p[: p.rfind("/") + 1]), p) for p in index[end.removeprefix(parent)]]
-        found.append(
-            [(h.removesuffix(parent), p) for h, p in homes if f"/{h}".endswith(f"/{parent}")]
-        )
+    wanted, parents = set(ends), {end[: end.rfind("/") + 1] for end in ends}
+    matches = []  # a cell's end, the folder that it would start from, and the file
+    for start, files in _listable(folder, "", _SEARCH_DEPTH + max(p.count("/") for p in parents)):
+        parts = _composed(start).split("/")
+        for parent in parents.intersection("/".join(parts[cut:]) for cut in range(len(parts))):
+            home = _composed(start).removesuffix(parent)
+            named = ((parent + name, file) for name, file in _spellings(files))
+            matches += [(end, home, start + file) for end, file in named if end in wanted]
     rules: list[Callable[[str], object]] = [lambda h: split_named(h) == split, _IMAGE_FOLDER.search]
-    for wins in map(functools.cache, rules):
+    homes = {home for _, home, _ in matches}
+    for wins in rules if len(homes) > 1 else ():
         # A folder that loses once is out, so that a missing image is not taken from it.
-        ties = (rivals for rivals in found if any(wins(home) for home, _ in rivals))
-        losers = {home for rivals in ties for home, _ in rivals if not wins(home)}
-        found = [[rival for rival in rivals if rival[0] not in losers] for rivals in found]
-    return [[path for _, path in rivals] for rivals in found]
+        winners = set(filter(wins, homes))
+        won = {end for end, home, _ in matches if home in winners}
+        losers = {home for end, home, _ in matches if end in won} - winners
+        matches = [match for match in matches if match[1] not in losers]
+    paths = _by_name((end, path) for end, _, path in matches)
+    return [paths.get(end, ()) for end in ends]
 
 
 def _listable(folder: Folder, start: str, depth: int) -> Iterator[tuple[str, list[str]]]:
@@ -86,14 +85,19 @@ def _listable(folder: Folder, start: str, depth: int) -> Iterator[tuple[str, lis
             yield from _listable(inner, f"{start}{name}/", depth - 1)
 
 
-def _by_name(start: str, files: list[str]) -> dict[str, list[str]]:
-    """The paths of the files by their names, and of images also without the extension."""
-    index = defaultdict(list)
+def _spellings(files: list[str]) -> Iterator[tuple[str, str]]:
+    """Each file under its name, and an image also under that without the extension."""
     for file in files:
-        name, path = _composed(file), start + file
-        index[name].append(path)
+        name = _composed(file)
+        yield name, file
         if is_image_name(name):
-            index[name.rpartition(".")[0]].append(path)
+            yield name.rpartition(".")[0], file
+
+
+def _by_name(named: Iterable[tuple[str, str]]) -> dict[str, Paths]:
+    index: dict[str, Paths] = {}
+    for name, path in named:
+        index[name] = (*index.get(name, ()), path)
     return index
 
 

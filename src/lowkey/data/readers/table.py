@@ -175,18 +175,19 @@ def check_listed_once(listing: Listing, where: str) -> None:
     """A file may be repeated, but only with the same label."""
     first: dict[str, str] = {}
     for name, label in listing.labelled():
-        if class_key(other := first.setdefault(os.path.normpath(name), label)) != class_key(label):
+        other = first.setdefault(os.path.normpath(name), label)
+        if other != label and class_key(other) != class_key(label):
             raise reading.several_labels(where, f"{name} is listed as {other!r} and as {label!r}")
 
 
 def _splits_in_paths(listing: Listing) -> list[str] | None:
     """A table that names no splits takes them from folders such as `train/` and `val/`."""
     classes = {name.lower() for name in listing.classes}
-    folders = [name.lower().split("/")[:-1] for name in listing.names]
-    for level in zip(*folders, strict=False):
+    starts = {name[: name.rfind("/") + 1].lower() for name in listing.names}
+    for depth, level in enumerate(zip(*(start.split("/")[:-1] for start in starts), strict=False)):
         words = set(level)
         if len(words) > 1 and words <= SPLIT_WORDS.keys() - classes:
-            return [SPLIT_WORDS[word] for word in level]
+            return [SPLIT_WORDS[name.lower().split("/")[depth]] for name in listing.names]
     return None
 
 
