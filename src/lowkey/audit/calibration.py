@@ -72,7 +72,7 @@ def fit_calibration(
             fits.append(fit)
     # Every fit tends to miss some of the noise.
     fit = max(fits, key=lambda fit: fit.noise.rate if fit.noise else 0)
-    unscaled = float(log_likelihood(margins, labels, fit.noise))
+    unscaled = float(log_likelihood(labels, fit.noise)(margins))
     is_sound = len(labels) >= FEW_IMAGES or fit.likelihood - unscaled > EVIDENCE
     return Calibration(fit.temperature if is_sound else 1.0, fit.noise)
 
@@ -112,11 +112,12 @@ def sample_of(mask: Tensor, classes: int) -> Tensor:
     return rows[sample_rows(len(rows), classes).sort().values]
 
 
-def log_likelihood(logits: Tensor, labels: Tensor, noise: Noise | None) -> Tensor:
-    logs = softmax(logits, log=True)
+def log_likelihood(labels: Tensor, noise: Noise | None) -> Callable[[Tensor], Tensor]:
+    """That of the labels, as a function of the logits."""
     if noise is None:
-        return logs.gather(1, labels[:, None]).double().sum()
-    return (logs + noise.chances(labels).log()).logsumexp(1).double().sum()
+        return lambda logits: softmax(logits, log=True).gather(1, labels[:, None]).double().sum()
+    chances = noise.chances(labels)
+    return lambda logits: (softmax(logits) * chances).sum(1).log().double().sum()
 
 
 def _evident_noise(
@@ -124,7 +125,7 @@ def _evident_noise(
 ) -> Noise | None:
     """The one test: the labels must be likelier with more noise than the model's faults explain."""
     logits = _in_the_labels_mix(margins / temperature, labels)
-    plain, boundary = float(log_likelihood(logits, labels, None)), _empty_boundary(margins)
+    plain, boundary = float(log_likelihood(labels, None)(logits)), _empty_boundary(margins)
     persistence = _persistence(margins / temperature)
     fit = partial(fit_noise, labels=labels, uniform=persistence <= 1)
     fits = []
@@ -207,8 +208,9 @@ def _most_noise(logits: Tensor) -> float:
 
 
 def _fit_temperature(margins: Tensor, labels: Tensor, noise: Noise | None) -> _Fit:
+    of_logits = log_likelihood(labels, noise)
     temperature, likelihood = _best_temperature(
-        lambda grid: torch.stack([log_likelihood(margins / t, labels, noise) for t in grid])
+        lambda grid: torch.stack([of_logits(margins / t) for t in grid])
     )
     return _Fit(temperature, noise, likelihood)
 

@@ -51,10 +51,11 @@ def fit_curve(logits: Tensor, labels: Tensor, calibration: Calibration) -> Curve
     if len(labels) < FEW_IMAGES:
         return None
     margins = margins / calibration.temperature
+    of_logits = log_likelihood(labels, calibration.noise)
     logarithms = torch.zeros(2, requires_grad=True)
 
     def cost() -> Tensor:
-        likelihood = log_likelihood(_bend(margins, *logarithms.exp()), labels, calibration.noise)
+        likelihood = of_logits(_bend(margins, *logarithms.exp()))
         value = 0.5 * (logarithms / LOG_PRIOR).square().sum() - likelihood
         (logarithms.grad,) = torch.autograd.grad(value, logarithms)
         return value.detach()

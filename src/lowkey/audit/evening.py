@@ -15,10 +15,12 @@ def evening_bias(logits: Tensor, labels: Tensor, calibration: Calibration) -> Te
     noise, sizes = calibration.noise, labels.bincount(minlength=logits.shape[1]).log()
     if not (noise and noise.confusions(1) and (sizes - sizes.mean()).abs().max() < noise.rate):
         return None
-    bias = torch.zeros(logits.shape[1])
+    # A bias scales a column of the probabilities, so no round needs another softmax.
+    probabilities, scales = (logits / calibration.temperature).softmax(1), torch.ones(len(sizes))
     for _ in range(50):
-        named = ((logits + bias) / calibration.temperature).softmax(1).sum(0).log()
-        bias -= calibration.temperature * (named - named.mean())
+        named = scales * (probabilities @ scales).reciprocal().matmul(probabilities)
+        scales *= named.log().mean().exp() / named
+    bias = calibration.temperature * scales.log()
     return None if is_clearly_worse(logits + bias, logits, labels) else bias
 
 

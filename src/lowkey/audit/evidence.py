@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from lowkey.audit.calibration import sample_of
 from lowkey.audit.dynamics import TrainingDynamics
 from lowkey.data.images import ImageSet
 
@@ -18,8 +19,8 @@ class Scored:
     judged: Tensor | None = None  # a mask, where some images' logits say nothing of their labels
 
     def fair(self) -> tuple[Tensor, Tensor]:
-        """The logits and labels of the judged images."""
-        rows = slice(None) if self.judged is None else self.judged
+        """The logits and labels of the judged images, or of as many as a calibration takes."""
+        rows = slice(None) if self.judged is None else sample_of(self.judged, self.logits.shape[1])
         return self.logits[rows], self.images.labels[rows]
 
 

@@ -6,6 +6,7 @@ as the labels bear out, so that it holds with half an image a cell as well as wi
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -32,10 +33,14 @@ class Noise:
     def to(self, device: torch.device) -> "Noise":
         return Noise(self.rate, self.pull, self.rows.to(device), self.counts.to(device))
 
+    @cached_property
+    def _totals(self) -> Tensor:
+        return self.counts.sum(0)
+
     def chances(self, labels: Tensor) -> Tensor:
         """Of each image's label under each true class, (images, classes)."""
         votes = self.pull * _uniform(labels, len(self.rows), self.rate)
-        return (self.counts[self.rows[labels]] + votes) / (self.counts.sum(0) + self.pull)
+        return (self.counts[self.rows[labels]] + votes) / (self._totals + self.pull)
 
     def posterior(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The probability of each true class, given calibrated `logits` and the label too."""
@@ -46,7 +51,7 @@ class Noise:
 
         Each is a true class, a label, and the share of the class that gets the label.
         """
-        labels, totals = (self.rows < len(self.counts) - 1).nonzero()[:, 0], self.counts.sum(0)
+        labels, totals = (self.rows < len(self.counts) - 1).nonzero()[:, 0], self._totals
         chances, usual = self.chances(labels), _uniform(labels, len(self.rows), self.rate)
         # Over twice the uniform count, and three standard deviations above it.
         margin = (usual * totals).maximum(3 * (usual * totals).clamp(min=1).sqrt())

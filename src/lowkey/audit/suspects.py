@@ -12,6 +12,7 @@ from torch import Tensor
 from lowkey.audit.calibration import MIN_NOISE_RATE, Calibration
 from lowkey.audit.evidence import Scored
 from lowkey.audit.noise import Noise
+from lowkey.audit.softmax import softmax
 from lowkey.data.images import ImageSet
 from lowkey.data.splits import balanced_sample
 
@@ -22,7 +23,8 @@ Reason = Literal["wrong-label", "off-topic", "conflicting-copy"]
 WORTH_A_LOOK = 0.2
 SHORT_LIST = 30
 NEIGHBOUR = 10  # so that a few off-topic images cannot vouch for each other
-CHUNK = 4096
+BANK = 4096  # images among which neighbours are looked for
+CHUNK = 2**20  # logits or cosines at a time, within the processor's cache
 
 
 class Suspect(NamedTuple):
@@ -48,11 +50,12 @@ def judge_labels(
     noise = calibration.noise or Noise.uniform(MIN_NOISE_RATE, classes)
     doubt, of_label, confidence = torch.zeros(3, len(labels))
     predicted = torch.zeros_like(labels)
-    for rows in torch.arange(len(labels)).split(CHUNK):
+    for rows in torch.arange(len(labels)).split(max(1, CHUNK // classes)):
         logits, own = logits_of(rows).cpu() / calibration.temperature, labels[rows, None]
         doubt[rows] = noise.posterior(logits, labels[rows]).scatter_(1, own, 0).sum(1)
-        of_label[rows] = logits.softmax(1).gather(1, own)[:, 0]
-        confidence[rows], predicted[rows] = logits.softmax(1).max(1)
+        probabilities = softmax(logits)
+        of_label[rows] = probabilities.gather(1, own)[:, 0]
+        confidence[rows], predicted[rows] = probabilities.max(1)
     sizes = labels.bincount(minlength=classes)
     # Nothing can vouch for a class's only image, and logits that all tie say nothing.
     is_rival = (confidence > of_label) & (sizes[labels] > 1)
@@ -71,10 +74,10 @@ def off_topic(scored: Scored, among: Scored) -> Tensor:
     """The rows that lie far from all images `among`, both for their set and for their class."""
     if scored.features is None or among.features is None or len(among.images) <= 2 * NEIGHBOUR:
         return torch.zeros(0, dtype=torch.int64)
-    sample, labels = balanced_sample(among.images.labels, CHUNK), scored.images.labels
+    sample, labels = balanced_sample(among.images.labels, BANK), scored.images.labels
     bank, copies = F.normalize(among.features[sample].float()), among.images.copies[sample]
     distances = torch.zeros(len(labels))
-    for rows in torch.arange(len(labels)).split(CHUNK):
+    for rows in torch.arange(len(labels)).split(CHUNK // len(bank)):
         cosines = F.normalize(scored.features[rows].float()) @ bank.T
         cosines.masked_fill_(scored.images.copies[rows, None] == copies, -1)
         distances[rows] = 1 - cosines.topk(NEIGHBOUR).values[:, -1]

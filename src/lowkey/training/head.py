@@ -74,12 +74,13 @@ def fit_head(
         best = max(best, robust, key=lambda trial: trial.likelihood)
 
     loss, weights = best.loss, best.weights
-    logits = torch.zeros(len(labels), classes)
     if judged.any():
         # Folds outside the search start from zero: a fit that saw their images would leak them.
         rest = problem.zeros(held_out.shape[1] - weights.shape[1])
         weights = problem.solve(~held_out, loss, torch.cat([weights, rest], 1))
         logits = problem.logits(weights, held_out)
+    else:
+        logits = torch.zeros(len(labels), classes)
 
     rows, used = judged.any(1), torch.ones(len(labels), 1, dtype=torch.bool)
     bias, sample = None, sample_of(rows, classes)

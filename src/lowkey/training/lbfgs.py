@@ -16,21 +16,22 @@ ROUNDING = 1e-3  # the share by which a value may rise, since it is less exact t
 def minimise(
     evaluate: Callable[[Tensor], tuple[float, Tensor]], point: Tensor, tolerance: float
 ) -> Tensor:
-    """Descend from `point`, a vector, until a step gains less than `tolerance`.
+    """Descend from `point`, a vector, until a step gains less than `tolerance` of the value.
 
-    `evaluate` gives the value and the gradient. The curvature should be near 1 along every axis.
+    `evaluate` gives that value, which is positive, and the gradient. The curvature should be near
+    1 along every axis.
     """
     history: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=HISTORY)
     value, gradient = evaluate(point)
     step = -gradient
     for _ in range(MAX_EVALUATIONS):
         slope = float(gradient @ step)
-        if not -slope > tolerance:
-            break
+        if -slope <= tolerance * value:
+            return point + step
         new_value, new_gradient = evaluate(point + step)
         change = new_gradient - gradient
         curvature = float(change @ step)
-        if not (new_value <= value + ROUNDING * abs(value) and curvature < -2 * slope):
+        if not (new_value <= (1 + ROUNDING) * value and curvature < -2 * slope):
             step *= max(0.1, -slope / curvature) if curvature > -2 * slope else 0.3
             continue
         if curvature > 0:
@@ -38,7 +39,7 @@ def minimise(
         point, value, gradient = point + step, new_value, new_gradient
         # Where the function bends down, there is no minimum to aim at.
         step = _newton_step(gradient, history) if curvature > 0 else 2 * step
-    return point + step if -slope <= tolerance else point
+    return point
 
 
 def _newton_step(gradient: Tensor, history: deque[tuple[Tensor, Tensor, float]]) -> Tensor:

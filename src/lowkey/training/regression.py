@@ -13,7 +13,8 @@ from lowkey.devices import pick_dtype
 from lowkey.training.lbfgs import minimise
 
 BIAS_INPUT = 0.3  # the bias is the weight of this constant feature, and decays like the others
-TOLERANCE = 1e-5
+# Of the loss, by whether the problem is large. Few images leave flat directions, which settle late.
+TOLERANCE = {False: 1e-5, True: 1e-4}
 CHUNK_LOGITS = 2**21
 WIDE = 256  # logits an image. Folds share a product up to that, since a narrow one is slow.
 LARGE = 10**8  # images times weights, from which a CPU multiplies in bfloat16 if it can
@@ -42,7 +43,8 @@ class Loss:
         # As if a share of the labels were random: one that looks absurd stops pulling.
         kept = 1 - self.assumed_noise
         chance = kept * right + self.assumed_noise / classes
-        value, pull = -(shares * chance.log()).sum() / kept, shares * right / chance
+        best = kept + self.assumed_noise / classes
+        value, pull = (shares * (best / chance).log()).sum() / kept, shares * right / chance
         gradient.mul_(pull).scatter_add_(2, own, -pull)
 
         is_square = self.penalty == "l2" and self.level != "batch-mean"
@@ -78,8 +80,10 @@ class Problem:
         self.variances, self.axes = _principal_axes(inputs)
         self.inputs: Tensor = inputs @ self.axes
         self.labels, self.classes = labels, classes
-        is_slow = inputs.is_cpu and self.inputs.numel() * classes >= LARGE
-        self.rounded = self.inputs.to(pick_dtype("auto" if is_slow else "float32", inputs.device))
+        is_large = self.inputs.numel() * classes >= LARGE
+        precision = "auto" if is_large and inputs.is_cpu else "float32"
+        self.rounded = self.inputs.to(pick_dtype(precision, inputs.device))
+        self.tolerance = TOLERANCE[is_large]
 
     def zeros(self, folds: int) -> Tensor:
         return self.inputs.new_zeros(len(self.variances), folds, self.classes)
@@ -126,7 +130,9 @@ class Problem:
                 value += part
             return float(value), (gradient * scale).flatten()
 
-        return minimise(evaluate, (start / scale).flatten(), TOLERANCE).view(start.shape) * scale
+        return (
+            minimise(evaluate, (start / scale).flatten(), self.tolerance).view(start.shape) * scale
+        )
 
 
 def _principal_axes(inputs: Tensor) -> tuple[Tensor, Tensor]:
