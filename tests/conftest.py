@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import settings
 from PIL import Image
@@ -121,3 +122,14 @@ def shapes_folder(shapes, tmp_path_factory):
             folder.mkdir(parents=True, exist_ok=True)
             Image.fromarray(image).save(folder / f"{number:03}.png")
     return root
+
+
+@pytest.fixture(scope="session")
+def vit_weights(tmp_path_factory):
+    """A file like those that timm publishes, with a classifier, for `timm/test_vit`."""
+    import timm  # which the core's tests do without
+
+    path = tmp_path_factory.mktemp("weights") / "model.safetensors"
+    torch.manual_seed(0)
+    safetensors.torch.save_file(timm.create_model("test_vit").state_dict(), path)
+    return path
