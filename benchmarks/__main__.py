@@ -22,6 +22,7 @@ NAMES = [
     "reporting",
     "studies",
     "interfaces",
+    "features",
     "scaling",
 ]
 
