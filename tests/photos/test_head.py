@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 
 from lowkey.audit.calibration import fit_calibration
+from lowkey.audit.lbfgs import minimise
 from lowkey.audit.metrics import score
 from lowkey.audit.suspects import judge_labels
 from lowkey.decay import auto_beta, confidence_penalty, output_decay
 from lowkey.models.pretrained import NormalizedHead
 from lowkey.training import head as fitting
 from lowkey.training import regression
-from lowkey.training.lbfgs import minimise
 from lowkey.training.plan import TUNED_FACTORS
 
 

@@ -18,6 +18,7 @@ from lowkey.audit.calibration import (
     log_likelihood,
     margins_of,
 )
+from lowkey.audit.lbfgs import minimise
 
 LOG_PRIOR = 0.5  # the standard deviation of the logarithms of the gain and the exponent
 
@@ -52,17 +53,17 @@ def fit_curve(logits: Tensor, labels: Tensor, calibration: Calibration) -> Curve
         return None
     margins = margins / calibration.temperature
     of_logits = log_likelihood(labels, calibration.noise)
-    logarithms = torch.zeros(2, requires_grad=True)
 
-    def cost() -> Tensor:
+    def cost(point: Tensor) -> tuple[float, Tensor]:
+        """Of an image, which keeps the curvature near 1."""
+        logarithms = point.detach().requires_grad_()
         likelihood = of_logits(_bend(margins, *logarithms.exp()))
-        value = 0.5 * (logarithms / LOG_PRIOR).square().sum() - likelihood
-        (logarithms.grad,) = torch.autograd.grad(value, logarithms)
-        return value.detach()
+        value = (0.5 * (logarithms / LOG_PRIOR).square().sum() - likelihood) / len(labels)
+        return float(value.detach()), torch.autograd.grad(value, logarithms)[0]
 
-    search = torch.optim.LBFGS([logarithms], tolerance_change=1e-3, line_search_fn="strong_wolfe")
-    straight = search.step(cost)
-    return Curve(*logarithms.exp().tolist()) if straight - cost() > EVIDENCE else None
+    best = minimise(cost, torch.zeros(2), 1e-6)
+    gain = (cost(torch.zeros(2))[0] - cost(best)[0]) * len(labels)
+    return Curve(*best.exp().tolist()) if gain > EVIDENCE else None
 
 
 def _bend(logits: Tensor, gain: float | Tensor, exponent: float | Tensor) -> Tensor:

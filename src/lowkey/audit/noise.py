@@ -73,14 +73,16 @@ def fit_noise(probabilities: Tensor, labels: Tensor, uniform: bool) -> tuple[Noi
     for number in range(ROUNDS):
         counts = posterior.new_zeros(len(present) + 1, classes).index_add_(0, row_of, posterior)
         rate = max(MIN_RATE, 1 - float(posterior.gather(1, labels[:, None]).sum()) / count)
-        alike = (counts[row_of] - posterior).clamp_(min=0)
-        others, usual = (counts.sum(0) - posterior).clamp_(min=0), _uniform(labels, classes, rate)
+        alike, totals = counts.index_select(0, row_of).sub_(posterior), counts.sum(0)
+        usual = rate / (classes - 1)
         trials = []
         for each in PULLS if number % 4 == 1 and not uniform else (pull,):
-            joint = alike.add(usual, alpha=each).div_(others + each).mul_(probabilities)
-            trials.append((float(joint.sum(1).log().sum()), each, joint))
-        likelihood, pull, joint = max(trials, key=lambda trial: trial[:2])
-        posterior = F.normalize(joint, p=1)
+            own = alike.new_full((count, 1), each * (1 - rate - usual))
+            joint = (alike + each * usual).scatter_add_(1, labels[:, None], own)
+            chances = joint.div_(totals + each - posterior).mul_(probabilities).sum(1, keepdim=True)
+            trials.append((float(chances.log().sum()), each, joint, chances))
+        likelihood, pull, joint, chances = max(trials, key=lambda trial: trial[:2])
+        posterior = joint.div_(chances)
     rows = torch.full((classes,), len(present)).index_put_((present,), torch.arange(len(present)))
     return Noise(rate, pull, rows, counts), likelihood
 

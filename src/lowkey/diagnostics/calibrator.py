@@ -1,5 +1,6 @@
 """A run's calibration, for the logits of a model of your own."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -10,6 +11,9 @@ from torch import Tensor
 
 from lowkey.audit.calibration import Calibration, fit_calibration
 from lowkey.audit.curve import Curve, calibrated, fit_curve
+from lowkey.devices import keeping_freed_memory
+
+MANY_LOGITS = 10**6  # from there, fresh pages for each step would take half of the time
 
 Logits = TypeVar("Logits", Tensor, NDArray[Any])
 
@@ -68,8 +72,9 @@ def fit_calibrator(logits: Tensor | NDArray[Any], labels: Tensor | NDArray[Any])
         raise ValueError(f"Labels must be integers from 0 to {rows.shape[1] - 1}.")
     if 2 * rows.isfinite().all(1).sum() < len(rows):
         raise ValueError("Most images have a logit that is NaN or infinite. Clip them first.")
-    calibration = fit_calibration(rows, given.long())
-    return Calibrator(calibration, fit_curve(rows, given.long(), calibration), width)
+    with keeping_freed_memory() if rows.numel() >= MANY_LOGITS else nullcontext():
+        calibration = fit_calibration(rows, given.long())
+        return Calibrator(calibration, fit_curve(rows, given.long(), calibration), width)
 
 
 def _tensor(values: Tensor | NDArray[Any]) -> Tensor:

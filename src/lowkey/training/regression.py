@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lowkey import decay
+from lowkey.audit.lbfgs import minimise
 from lowkey.audit.softmax import softmax
 from lowkey.devices import pick_dtype
-from lowkey.training.lbfgs import minimise
 
 BIAS_INPUT = 0.3  # the bias is the weight of this constant feature, and decays like the others
 # Of the loss, by whether the problem is large. Few images leave flat directions, which settle late.
