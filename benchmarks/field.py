@@ -18,7 +18,6 @@ from sklearn.linear_model import LogisticRegressionCV
 
 import lowkey
 from benchmarks.harness import print_table
-from benchmarks.photos import TUTORIAL_MODEL
 from lowkey.audit.metrics import score
 from lowkey.augment.pipeline import normalize
 from lowkey.data.loading import load_images
@@ -33,6 +32,7 @@ from lowkey.runs.folder import Run
 from lowkey.training.features import FrozenFeatures
 
 DINO = "timm/vit_small_patch14_dinov2.lvd142m"
+TUTORIAL_MODEL = "resnet18.a1_in1k"
 SETS = ("field/tiles", "field/solar-cells", "clothing")
 # A CPU gets less to do: ResNet-18's image size and epochs, and the small sets' sizes.
 RESNET = {"cpu": (128, 3), "cuda": (224, 10)}

@@ -1,8 +1,12 @@
 """What the benchmarks share: a process for each contender, clocks and tables."""
 
+import json
 import multiprocessing
+import os
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -12,6 +16,18 @@ def in_process(function, *args):
     """Call `function` in a new process, so that no contender inherits another's tuning."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
+
+
+def timed_script(*command, cache=None):
+    """The seconds of a whole process, and its last line as JSON. By default the cache is empty."""
+    with tempfile.TemporaryDirectory() as empty:
+        environment = os.environ | {"LOWKEY_CACHE": str(cache or empty)}
+        started = time.perf_counter()
+        done = subprocess.run(list(map(str, command)), env=environment, capture_output=True)
+        seconds = time.perf_counter() - started
+    if done.returncode:
+        raise RuntimeError(done.stderr.decode())
+    return seconds, json.loads(done.stdout.splitlines()[-1])
 
 
 def peak_memory_mb():

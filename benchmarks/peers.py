@@ -121,10 +121,3 @@ class Peer:
             accelerator=torch.device(self.device).type, devices=1, max_epochs=epochs, barebones=True
         ).fit(module, self.loader)
         return np.diff(clock).tolist()
-
-    @torch.no_grad()
-    def accuracy(self, arrays):
-        self.model.eval()
-        loader = torch.utils.data.DataLoader(Pictures(arrays, self.arrays, augment=False), BATCH)
-        right = [self.model(x.to(self.device)).argmax(1).cpu() == y for x, y in loader]
-        return torch.cat(right).float().mean().item()

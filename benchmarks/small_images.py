@@ -1,43 +1,57 @@
-"""Time to accuracy on 10,000 small images
+"""Time to accuracy on 10,000 small images, from scratch
 
-The plain loop trains ResNet-20 on all of them for 20 one-cycle epochs. lowkey gets no flag, so it
-holds a tenth out. Its time is the whole call, with calibration, the test split and the report.
+The peer is a tuned ResNet-20 on all of them. lowkey takes its `small` recipe, so it holds a tenth
+out, and also calibrates and writes a report. Each clock covers a whole process, which starts from
+arrays on disk and ends by scoring the test split. Both use bfloat16 where the device has it.
 """
 
+import statistics
+import sys
 import tempfile
-import time
+from pathlib import Path
 
-import lowkey
-from benchmarks.harness import in_process, print_table
-from benchmarks.peers import Peer, read_arrays
-from lowkey.console import stderr
+import numpy as np
 
+from benchmarks.harness import print_table, timed_script
+from benchmarks.peers import read_arrays
 
-def run_plain(train, test, device):
-    peer = Peer("resnet20", train, device)
-    seconds = sum(peer.train(20))
-    return peer.accuracy(test), seconds
-
-
-def run_lowkey(train, test, device, precision):
-    stderr.quiet = True
-    with tempfile.TemporaryDirectory() as out:
-        started = time.perf_counter()
-        data, settings = {"train": train, "test": test}, {"train.precision": precision}
-        summary = lowkey.train(data, out=out, device=device, set=settings).summary
-        return summary["test"]["accuracy"], time.perf_counter() - started
+SEEDS = range(3)
+EPOCHS = {"Fashion-MNIST": 15, "CIFAR-10": 24}
 
 
 def main(options):
-    rows = []
+    from lowkey.devices import pick_device, pick_dtype
+
+    rows, dtype = [], str(pick_dtype("auto", pick_device(options.device))).removeprefix("torch.")
     for name, data in [("Fashion-MNIST", options.fashion), ("CIFAR-10", options.data / "cifar10")]:
-        job = read_arrays(data, "train", 10_000), read_arrays(data, "test", 10_000), options.device
-        results = {"plain ResNet-20": in_process(run_plain, *job)}
-        results["lowkey"] = in_process(run_lowkey, *job, "auto")
-        results["lowkey in float32"] = in_process(run_lowkey, *job, "float32")
-        plain = results["plain ResNet-20"][1]
-        rows += [
-            [name, who, f"{accuracy:.1%}", f"{seconds:.0f} s", f"{plain / seconds:.1f}×"]
-            for who, (accuracy, seconds) in results.items()
-        ]
-    print_table(["Data", "Contender", "Test accuracy", "Time", "Speed-up"], rows)
+        with tempfile.TemporaryDirectory() as scratch:
+            file, results = Path(scratch, "data.npz"), {"ResNet-20": [], "lowkey": []}
+            train, test = (read_arrays(data, split, 10_000) for split in ("train", "test"))
+            np.savez(file, x_train=train[0], y_train=train[1], x_test=test[0], y_test=test[1])
+            peer = [
+                sys.executable,
+                "-m",
+                "benchmarks.scripts.resnet20",
+                file,
+                options.device,
+                dtype,
+            ]
+            ours = [sys.executable, "-m", "lowkey", "train", file, "--recipe", "small", "--json"]
+            for seed in SEEDS:
+                flags = (
+                    "--seed",
+                    seed,
+                    "--device",
+                    options.device,
+                    "--out",
+                    Path(scratch, str(seed)),
+                )
+                results["ResNet-20"].append(timed_script(*peer, EPOCHS[name], seed))
+                seconds, summary = timed_script(*ours, *flags)
+                results["lowkey"].append((seconds, summary["test"]["accuracy"]))
+        times = {who: statistics.median(run[0] for run in runs) for who, runs in results.items()}
+        for who, runs in results.items():
+            accuracies = ", ".join(f"{accuracy:.1%}" for _, accuracy in runs)
+            ratio = times["ResNet-20"] / times[who]
+            rows.append([name, who, accuracies, f"{times[who]:.0f} s", f"{ratio:.1f}×"])
+    print_table([f"Data, in {dtype}", "Contender", "Test accuracy", "Time", "Speed-up"], rows)

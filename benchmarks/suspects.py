@@ -23,10 +23,10 @@ from lowkey.data.sources import open_source
 from lowkey.data.view import View
 from lowkey.devices import pick_dtype
 from lowkey.runs.folder import Run
-from lowkey.training.fitting import _features
+from lowkey.training.fitting import frozen_features
 
 IMAGES, PLANTED = 10_000, 18
-SEEDS = {"cpu": 1, "cuda": 3}
+SEEDS = range(3)  # cleanlab and the review get the first
 HEAD_TEST_IMAGES = {"cpu": 2000, "cuda": 10_000}
 PLAIN = {"set": {"loss.resist_noise": False}}
 RUNS = {
@@ -89,7 +89,7 @@ def train(data, **flags):
 
 def from_features(classifier, pixels, labels):
     images = load_images(open_source((pixels, labels)), classifier.view).splits["train"]
-    features = _features(classifier, images, pick_dtype("auto", classifier.device))
+    features = frozen_features(classifier)(images, pick_dtype("auto", classifier.device))
     features = classifier.model.head.directions(features.to(classifier.device)).cpu().numpy()
     grid = {"C": [0.1, 0.3, 1, 3, 10]}
     search = GridSearchCV(LogisticRegression(max_iter=1000), grid, scoring="neg_log_loss", cv=3)
@@ -143,8 +143,8 @@ def measure(options, name, noise, run, extras, seed):
 
 
 def table_row(options, row):
-    seeds = range(SEEDS[options.device[:4]])
-    means = np.mean([measure(options, *row, seed) for seed in seeds], 0)
+    seeds = [measure(options, *row[:3], "" if seed else row[3], seed) for seed in SEEDS]
+    means = [*np.mean(seeds, 0)[:-2], *seeds[0][-2:]]
     formats = [".1%", ".1%", ".1%", ".3f", ",.0f", *[".1%"] * 5]
     return [
         *row[:3],

@@ -280,7 +280,7 @@ def test_diagnostics_take_tensors_from_the_device(labels_on):
             diagnostics.fit_calibrator(logits, labels)(logits),
             diagnostics.score(logits, labels),
             diagnostics.output_statistics(logits, labels),
-            diagnostics.confusion_matrix(predicted.to(labels.device), labels, 3),
+            diagnostics.confusion_matrix(predicted, labels, 3),
             diagnostics.class_scores(predicted, labels, 3),
             diagnostics.reliability(confidence, correct.to(labels.device)),
             diagnostics.coverage(confidence, correct.to(labels.device)),

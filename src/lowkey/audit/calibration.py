@@ -53,18 +53,24 @@ class _Fit(NamedTuple):
 
 
 def fit_calibration(
-    logits: Tensor, labels: Tensor, known: Noise | None = None, taught: bool = False
+    logits: Tensor,
+    labels: Tensor,
+    known: Noise | None = None,
+    taught: bool = False,
+    groups: Tensor | None = None,
 ) -> Calibration:
     """Fit on held-out `logits`, (images, classes). Too few images leave them as they are.
 
     Noise that is `known` from other images counts too, unless these speak against it.
     A model that was `taught` the labels' posterior has learned fewer of their mistakes.
+    Images of one of the `groups` are related, and so weaker evidence of noise.
     """
+    apart = margins_of(*_thinned(logits, labels, groups))
     margins, labels = margins_of(logits, labels)
-    if not len(labels):
+    if not len(apart[1]):
         return Calibration(1.0, known)
     fits = [plain := _fit_temperature(margins, labels, None)]
-    if noise := _evident_noise(margins, labels, plain.temperature, LEEWAY[taught]):
+    if noise := _evident_noise(*apart, plain.temperature, LEEWAY[taught]):
         fits.append(_fit_temperature(margins, labels, noise))
     if known:
         fit = _fit_temperature(margins, labels, known)
@@ -118,6 +124,26 @@ def log_likelihood(labels: Tensor, noise: Noise | None) -> Callable[[Tensor], Te
         return lambda logits: softmax(logits, log=True).gather(1, labels[:, None]).double().sum()
     chances = noise.chances(labels)
     return lambda logits: (softmax(logits) * chances).sum(1).log().double().sum()
+
+
+def _thinned(logits: Tensor, labels: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor]:
+    """As many images of each group as count as independent.
+
+    A model that misjudges six shots of one object has made one mistake, and not a pattern. Each
+    group shrinks by the design effect of survey statistics: how much groups inflate the variance
+    of the errors' mean size. That is 1 where labels go wrong image by image.
+    """
+    if groups is None or not len(groups):
+        return logits, labels
+    _, group_of, sizes = groups.unique(return_inverse=True, return_counts=True)
+    own = logits.gather(1, labels[:, None].to(logits.device))[:, 0]
+    errors = (logits.amax(1) - own).cpu().double().nan_to_num(0, 0, 0)
+    errors -= errors.mean()
+    effect = group_of.bincount(errors).square().sum() / errors.square().sum().clamp(min=1e-9)
+    order = group_of.argsort(stable=True)
+    rank = (torch.arange(len(order)) - (sizes.cumsum(0) - sizes)[group_of[order]])[order.argsort()]
+    kept = rank < (sizes / effect.clamp(min=1)).round().clamp(min=1)[group_of]
+    return (logits, labels) if kept.all() else (logits[kept], labels[kept])
 
 
 def _evident_noise(

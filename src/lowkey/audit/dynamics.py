@@ -29,7 +29,11 @@ class TrainingDynamics:
         return zeros.scatter_(1, self.leaders[indices], self.leads[indices])
 
     def calibration(
-        self, labels: Tensor, held_out: Noise | None = None, most: int | None = None
+        self,
+        labels: Tensor,
+        held_out: Noise | None = None,
+        most: int | None = None,
+        groups: Tensor | None = None,
     ) -> Calibration:
         """Of the mean logits of at `most` so many images.
 
@@ -37,7 +41,7 @@ class TrainingDynamics:
         """
         rows = sample_rows(len(labels), self.classes)[:most]
         sample = self.logits(rows).cpu(), labels[rows]
-        own = fit_calibration(*sample)
+        own = fit_calibration(*sample, groups=None if groups is None else groups[rows])
         if held_out and held_out.rate > own.noise_rate:
             return calibration_under(held_out, *sample)
         return own

@@ -1,11 +1,12 @@
 """What a fitted model hands to the audit, whichever way it was fitted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from lowkey.audit.calibration import sample_of
+from lowkey.audit.calibration import Calibration, fit_calibration, sample_of
 from lowkey.audit.dynamics import TrainingDynamics
+from lowkey.audit.noise import Noise
 from lowkey.data.images import ImageSet
 
 
@@ -20,8 +21,21 @@ class Scored:
 
     def fair(self) -> tuple[Tensor, Tensor]:
         """The logits and labels of the judged images, or of as many as a calibration takes."""
-        rows = slice(None) if self.judged is None else sample_of(self.judged, self.logits.shape[1])
-        return self.logits[rows], self.images.labels[rows]
+        return self.logits[self._fair_rows], self.images.labels[self._fair_rows]
+
+    def calibration(
+        self, known: Noise | None = None, taught: bool = False, start: float = 1.0
+    ) -> Calibration:
+        """As `fit_calibration` gives it. Too few images keep the temperature `start`."""
+        (logits, labels), groups = self.fair(), self.images.groups[self._fair_rows]
+        fit = fit_calibration(
+            logits if start == 1 else logits / start, labels, known, taught, groups
+        )
+        return replace(fit, temperature=start * fit.temperature)
+
+    @property
+    def _fair_rows(self) -> Tensor | slice:
+        return slice(None) if self.judged is None else sample_of(self.judged, self.logits.shape[1])
 
 
 @dataclass(frozen=True)

@@ -146,7 +146,7 @@ def coverage(confidence: Tensor, correct: Tensor) -> Coverage:
 
 def confusion_matrix(predicted: Tensor, labels: Tensor, classes: int) -> Tensor:
     """Counts of images, with a row for each label and a column for each prediction."""
-    cells = torch.as_tensor(labels).long() * classes + torch.as_tensor(predicted)
+    cells = torch.as_tensor(labels).cpu().long() * classes + torch.as_tensor(predicted).cpu()
     return cells.bincount(minlength=classes**2).view(classes, classes)
 
 

@@ -1,11 +1,11 @@
 """From evidence to the calibration, the label noise, the suspects and the warnings of a run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lowkey.audit.calibration import FEW_IMAGES, Calibration, fit_calibration
+from lowkey.audit.calibration import FEW_IMAGES, Calibration
 from lowkey.audit.curve import Curve, fit_curve
 from lowkey.audit.evidence import Evidence
 from lowkey.audit.familiarity import Familiar, fit_familiar
@@ -51,23 +51,22 @@ def _calibrations(evidence: Evidence) -> tuple[Calibration, Calibration]:
     """That of the logits by which the training labels are judged, and that of the model."""
     val, folds, dynamics = evidence.val, evidence.out_of_fold, evidence.dynamics
     if folds:
-        of_folds = fit_calibration(*folds.fair())
+        of_folds = folds.calibration()
         if val is None:
             return of_folds, of_folds
-        logits, labels = val.fair()
         # A few images move a head's temperature only on clear evidence.
-        start = of_folds.temperature if len(labels) < FEW_IMAGES else 1.0
-        fit = fit_calibration(logits / start, labels, of_folds.noise)
-        return of_folds, replace(fit, temperature=start * fit.temperature)
+        start = of_folds.temperature if len(val.images) < FEW_IMAGES else 1.0
+        return of_folds, val.calibration(of_folds.noise, start=start)
     assert dynamics
+    groups = evidence.train.groups
     if val is None:
-        return dynamics.calibration(evidence.train.labels), Calibration()
-    of_val = fit_calibration(*val.fair())
-    of_train = dynamics.calibration(evidence.train.labels, of_val.noise)
+        return dynamics.calibration(evidence.train.labels, groups=groups), Calibration()
+    of_val = val.calibration()
+    of_train = dynamics.calibration(evidence.train.labels, of_val.noise, groups=groups)
     if evidence.taught and of_val.noise:
-        return of_train, fit_calibration(*val.fair(), taught=True)
+        return of_train, val.calibration(taught=True)
     if of_train.noise_rate > of_val.noise_rate:  # the training labels are more, and may show more
-        return of_train, fit_calibration(*val.fair(), of_train.noise)
+        return of_train, val.calibration(of_train.noise)
     return of_train, of_val
 
 
@@ -84,7 +83,7 @@ def _suspects(
     strays = {"train": off_topic(folds, folds)} if folds else {}
     for split, scored in evidence.held_out.items():
         # Test labels are often made with more care, so they must show noise of their own.
-        calibration = fit_calibration(*scored.fair()) if split == "test" else of_model
+        calibration = scored.calibration() if split == "test" else of_model
         opinion = judge_labels(
             scored.logits.__getitem__, scored.images.labels, classes, calibration
         )

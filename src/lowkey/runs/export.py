@@ -3,6 +3,7 @@
 import json
 import logging
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -80,7 +81,7 @@ class _PixelsToProbabilities(nn.Module):
         self.std = nn.Buffer(255 * torch.tensor(classifier.std))
         self.calibrated, self.familiar = classifier.calibrated, classifier.familiar
         read: list[Tensor] = []  # by the last layer; the exporter would copy a list attribute
-        self.features = lambda: read.pop()
+        self.features: Callable[[], Tensor] = lambda: read.pop()
         if self.familiar and (layer := linear_classifier(self.model, len(classifier.classes))):
             layer.register_forward_pre_hook(lambda _, x: read.append(x[0]))
 

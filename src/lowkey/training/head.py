@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -67,10 +68,10 @@ def fit_head(
     seen = torch.zeros(classes, held_out.shape[1]).index_add_(0, labels, (~held_out).float()) > 0
     judged = held_out & seen[labels]
 
-    best = _search(problem, held_out, judged, loss, betas, weight_decay)
+    best = _search(problem, groups, held_out, judged, loss, betas, weight_decay)
     if best.is_noisy and weight_decay is None and not label_smoothing:
         loss = replace(loss, assumed_noise=ASSUMED_NOISE)
-        robust = _search(problem, held_out, judged, loss, betas, weight_decay)
+        robust = _search(problem, groups, held_out, judged, loss, betas, weight_decay)
         best = max(best, robust, key=lambda trial: trial.likelihood)
 
     loss, weights = best.loss, best.weights
@@ -84,7 +85,8 @@ def fit_head(
 
     rows, used = judged.any(1), torch.ones(len(labels), 1, dtype=torch.bool)
     bias, sample = None, sample_of(rows, classes)
-    found = fit_calibration(logits[sample], labels[sample]) if resist_noise else Calibration()
+    calibrate = partial(fit_calibration, labels=labels[sample], groups=groups[sample])
+    found = calibrate(logits[sample]) if resist_noise else Calibration()
     if found.noise and found.noise.confusions(1):
         doubted = _doubted(logits, labels, found) & rows
         kept = ~doubted[:, None] if reviewed is None else (~doubted | reviewed)[:, None]
@@ -95,9 +97,7 @@ def fit_head(
         again = problem.logits(refitted, held_out)
         if not is_clearly_worse(again[rows], logits[rows], labels[rows]):
             loss, weights, logits, used = plainer, refitted, again, kept
-        bias = evening_bias(
-            logits[rows], labels[rows], fit_calibration(logits[sample], labels[sample])
-        )
+        bias = evening_bias(logits[rows], labels[rows], calibrate(logits[sample]))
 
     final = problem.solve(used, loss, weights.mean(1, keepdim=True))
     final = problem.axes @ final[:, 0]
@@ -120,6 +120,7 @@ class _Trial:
 
 def _search(
     problem: Problem,
+    groups: Tensor,
     held_out: Tensor,
     judged: Tensor,
     loss: Loss,
@@ -152,7 +153,9 @@ def _search(
         if likelihood > best.likelihood + MIN_GAIN:
             here, best = there, _Trial(loss, weights, likelihood)
             steps = [step, (0, 1), (0, -1), (1, 0), (-1, 0)]
-    calibration = fit_calibration(problem.logits(best.weights, held_out, rows), labels)
+    calibration = fit_calibration(
+        problem.logits(best.weights, held_out, rows), labels, groups=groups[rows]
+    )
     return replace(best, is_noisy=calibration.noise_rate > 0)
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from lowkey.audit.calibration import fit_calibration
+from lowkey.audit.evidence import Scored
 from lowkey.audit.metrics import score
 from lowkey.augment.pipeline import Augment
 from lowkey.config.settings import Settings
@@ -142,8 +142,12 @@ class Loop:
         """Its state after `finished` epochs, whose last gave the logits `val`."""
         teacher, labels, dynamics = self.teacher, self.tally.labels, self.tally.dynamics
         if teacher is None and is_check_due(finished, self.training.train.epochs, len(labels)):
-            noise = None if val is None else fit_calibration(val, self.scored["val"].labels).noise
-            calibration = dynamics.calibration(self.images.labels, noise, CHECKED_IMAGES)
+            noise = (
+                None if val is None else Scored(self.scored["val"], val, None).calibration().noise
+            )
+            calibration = dynamics.calibration(
+                self.images.labels, noise, CHECKED_IMAGES, self.images.groups
+            )
             if teacher := Teacher.start(calibration, dynamics, labels):
                 note(f"{self.lane.label}Some labels look wrong, so training now trusts them less.")
         return teacher.balanced(dynamics, labels).state_dict() if teacher else None
