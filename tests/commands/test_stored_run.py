@@ -68,8 +68,6 @@ def test_a_study_reports_and_is_extended_without_training_again(stored, command)
     flags += " --vary output-decay=off,auto --device cpu --seeds 2"
     # The recipe has changed since, and other settings would make other runs.
     flags += " --set data.crop_mode=center --set data.levels=by-type --set data.groups=identical"
-    flags += " --set augment.flip=alternate --set loss.resist_noise=false"
-    flags += " --set data.crop_mode=center --set data.levels=by-type --set data.groups=identical"
     flags += " --set loss.resist_noise=false --set augment.flip=alternate"  # the changelog's step
     result = command("compare", *flags.split(), "--out", study)
     assert result.exit_code == 0 and "4 runs, 2 of them still to train" in result.stderr
@@ -93,6 +91,23 @@ def test_an_interrupted_study_goes_on_from_its_checkpoint(interrupted, command):
     assert "1 of them still to train" in result.stderr and "Resuming at step 2" in result.stderr
     (arm,) = json.loads((interrupted / "study/results.json").read_bytes())["arms"]
     assert arm["seeds"] == [0, 1]
+
+
+def test_runs_of_format_3_predict_review_and_resume(tmp_path, capsys, command):
+    stored = Path(shutil.copytree(Path(__file__).with_name("format-3"), tmp_path / "stored"))
+    finished = lowkey.load(stored / "finished", "cpu")
+    with np.load(stored / "data.npz") as data, np.load(stored / "answers.npz") as answers:
+        for name in ("predict", "unfamiliarity"):
+            np.testing.assert_allclose(
+                getattr(finished, name)(data["x_test"]), answers[name], atol=1e-3
+            )
+    resumed = lowkey.resume(stored / "interrupted", stored / "data.npz", device="cpu")
+    assert "Resuming at step 4 of 6" in capsys.readouterr().err
+    weights = resumed.model.state_dict(), finished.model.state_dict()
+    torch.testing.assert_close(*weights, atol=1e-3, rtol=0)
+    for name in ("report", "review"):
+        command(name, stored / "finished", status=0)
+        assert (stored / "finished" / f"{name}.html").exists()
 
 
 def test_an_old_run_can_be_gone_on_from(stored, tmp_path):

@@ -1,10 +1,15 @@
+from dataclasses import replace
+
 import pytest
+import safetensors.torch
 import timm
 import torch
 
+import lowkey
 from lowkey.accelerate.transformer import has_plain_blocks, with_fast_blocks
 from lowkey.models.network import ModelSpec
 from lowkey.models.pretrained import TimmNetwork
+from lowkey.runs.folder import Run
 from lowkey.torch_private import cpu_has_bfloat16, has_packed_linear
 
 pytestmark = pytest.mark.skipif(not has_packed_linear(), reason="needs oneDNN")
@@ -52,3 +57,17 @@ def test_fast_blocks_give_timms_logits(options, dtype, tolerance):
 )
 def test_other_blocks_are_left_alone(options):
     assert not has_plain_blocks(network(**options))
+
+
+@pytest.mark.parametrize("precision", ["float32", pytest.param("bfloat16", marks=needs_bfloat16)])
+def test_predict_repeats_the_runs_scores_and_is_near_the_plain_network(precision, shapes, tmp_path):
+    safetensors.torch.save_file(network().backbone.state_dict(), tmp_path / "vit")
+    settings = {"model.weights": tmp_path / "vit", "train.precision": precision}
+    flags = {"model": "timm/test_vit", "image_size": 48, "device": "cpu", "set": settings}
+    run = lowkey.train(shapes, out=tmp_path / "run", label_noise="symmetric:0.3", **flags)
+    assert run.dtype == getattr(torch, precision)
+    images = shapes["test"][0]
+    scored = run.calibrated(Run(run.path).predictions("test").logits).softmax(1)
+    torch.testing.assert_close(run.predict(images), scored, atol=1e-3, rtol=0)
+    exact = replace(run, precision="float32").predict(images)
+    torch.testing.assert_close(exact, scored, atol=0.03, rtol=0)
