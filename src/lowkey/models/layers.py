@@ -1,11 +1,7 @@
 """Layers that several families share."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 
 def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, groups: int = 1) -> nn.Conv2d:
@@ -38,17 +34,3 @@ def initialize(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
             nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
-
-
-class uninitialized(TorchFunctionMode):
-    """A context in which layers get zeros for random weights, which saves time before loading."""
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if getattr(function, "__name__", "").endswith(("uniform_", "normal_", "erfinv_")):
-            weights = args[0] if args else kwargs["tensor"]
-            weights.detach().zero_()
-            return weights
-        return function(*args, **kwargs)

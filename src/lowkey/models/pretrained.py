@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from lowkey.console import note, warn
 from lowkey.errors import InapplicableError, UsageError, unknown
-from lowkey.models.layers import uninitialized
 from lowkey.models.network import ModelSpec
 
 PHOTO_SIZE = 224
@@ -155,7 +154,7 @@ def load_pretrained(model: nn.Module, spec: ModelSpec, weights: str = "") -> Non
     overlay["state_dict"] = state
     try:
         # Only a model that timm builds gets its weights fitted to the image size and channels.
-        with torch.random.fork_rng(devices=[]), uninitialized():
+        with torch.random.fork_rng(devices=[]):
             donor = _create(spec, config, pretrained=True, pretrained_cfg_overlay=overlay)
     except (RuntimeError, KeyError, ValueError) as error:
         cause = " ".join(str(error).split())[:300]

@@ -38,7 +38,6 @@ from lowkey.diagnostics.layers import convolutions
 from lowkey.errors import UsageError
 from lowkey.files import write_bytes, write_json
 from lowkey.models.custom import Factory, copy_of, factory_for, is_custom, to_channels_last
-from lowkey.models.layers import uninitialized
 from lowkey.models.network import ModelSpec
 from lowkey.models.registry import build_model
 from lowkey.runs import records
@@ -331,7 +330,7 @@ def load(
     saved, weights = run.description, run.read(WEIGHTS, safetensors.torch.load_file)
     spec = saved["spec"]
     factory = factory_for(spec.name, model).get(spec.name)
-    with torch.random.fork_rng(devices=[]), nullcontext() if factory else uninitialized():
+    with torch.random.fork_rng(devices=[]):
         network = build_model(spec, factory).eval()
     shapes = [{key: t.shape for key, t in each.items()} for each in (network.state_dict(), weights)]
     if different := sorted(dict(shapes[0].items() ^ shapes[1].items())):

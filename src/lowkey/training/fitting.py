@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
@@ -15,7 +14,6 @@ from lowkey.audit.evidence import Evidence, Scored
 from lowkey.data.images import ImageSet
 from lowkey.data.related import groups_by_features
 from lowkey.data.splits import balanced_sample
-from lowkey.models.layers import uninitialized
 from lowkey.models.quicknet import Whitening
 from lowkey.runs.classifier import Classifier
 from lowkey.runs.folder import lasting_groups
@@ -53,8 +51,7 @@ def untrained_classifier(plan: Plan) -> Classifier:
     """With an earlier run's weights, or else pretrained ones, or else seeded random ones."""
     dataset, train, spec, device = plan.dataset, plan.splits.train, plan.spec, plan.training.device
     torch.default_generator.manual_seed(derive_seed(plan.training.train.seed, "weights"))
-    with uninitialized() if plan.fits_head and not plan.earlier else nullcontext():
-        model = plan.build()
+    model = plan.build()
     if plan.earlier:
         plan.earlier.hand_over(model, dataset.classes)
         plan.earlier.warn_of_leaks(dataset)
