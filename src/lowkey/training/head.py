@@ -88,12 +88,13 @@ def fit_head(
     calibrate = partial(fit_calibration, labels=labels[sample], groups=groups[sample])
     found = calibrate(logits[sample]) if resist_noise else Calibration()
     if found.noise and found.noise.confusions(1):
-        doubted = _doubted(logits, labels, found) & rows
-        kept = ~doubted[:, None] if reviewed is None else (~doubted | reviewed)[:, None]
+        trusted = torch.zeros_like(rows) if reviewed is None else reviewed
+        kept = (~(_doubted(logits, labels, found) & rows) | trusted)[:, None]
+        in_folds = ~_doubted_in_folds(problem, held_out, rows, loss, found) | trusted[:, None]
         # The strong decay that withstood the wrong labels is not needed without them.
         eased = weight_decay if weight_decay is not None else _usual_decay(problem)
         plainer = replace(loss, assumed_noise=0.0, weight_decay=min(loss.weight_decay, eased))
-        refitted = problem.solve(~held_out & kept, plainer, weights)
+        refitted = problem.solve(~held_out & in_folds, plainer, weights)
         again = problem.logits(refitted, held_out)
         if not is_clearly_worse(again[rows], logits[rows], labels[rows]):
             loss, weights, logits, used = plainer, refitted, again, kept
@@ -176,6 +177,24 @@ def _doubted(logits: Tensor, labels: Tensor, calibration: Calibration) -> Tensor
         rows = rows[doubt[rows].argsort(descending=True, stable=True)]
         doubted[rows[: int(share * len(rows))]] = True
         doubted[rows[math.floor(MOST_LEFT_OUT * len(rows)) :]] = False
+    return doubted
+
+
+def _doubted_in_folds(
+    problem: Problem, held_out: Tensor, judged: Tensor, loss: Loss, calibration: Calibration
+) -> Tensor:
+    """A mask, (images, folds), of the labels that each fold leaves out, judged without its images.
+
+    Fits that saw those would keep the labels that agree with them, and so flatter the fold's score.
+    """
+    doubted, labels = torch.zeros_like(held_out), problem.labels.cpu()
+    for fold, own in enumerate(held_out.T):
+        inner = held_out[:, torch.arange(held_out.shape[1]) != fold]
+        if inner.shape[1] > 1:
+            weights = problem.solve(~inner & ~own[:, None], loss, problem.zeros(inner.shape[1]))
+            rows = (judged & ~own).nonzero()[:, 0]
+            logits = problem.logits(weights, inner, rows)
+            doubted[rows, fold] = _doubted(logits, labels[rows], calibration)
     return doubted
 
 
