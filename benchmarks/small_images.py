@@ -16,7 +16,7 @@ from benchmarks.harness import print_table, timed_script
 from benchmarks.peers import read_arrays
 
 SEEDS = range(3)
-EPOCHS = {"Fashion-MNIST": 15, "CIFAR-10": 24}
+EPOCHS = 20  # of the peer, which then about matches lowkey's accuracy
 
 
 def main(options):
@@ -46,7 +46,7 @@ def main(options):
                     "--out",
                     Path(scratch, str(seed)),
                 )
-                results["ResNet-20"].append(timed_script(*peer, EPOCHS[name], seed))
+                results["ResNet-20"].append(timed_script(*peer, EPOCHS, seed))
                 seconds, summary = timed_script(*ours, *flags)
                 results["lowkey"].append((seconds, summary["test"]["accuracy"]))
         times = {who: statistics.median(run[0] for run in runs) for who, runs in results.items()}

@@ -29,11 +29,15 @@ PEERS = {
     "Channels-last": {"channels_last": True},
     "Lightning": {"lightning": True},
 }
+COMPILED = {"Compiled": {"channels_last": True, "compiled": True}}  # minutes for a deep network
 
 
 def run_peer(name, arrays, device, options):
     with_lightning = options.pop("lightning", False)
+    is_compiled = options.pop("compiled", False)
     peer = Peer(name, arrays, device, **options)
+    if is_compiled:
+        peer.model.compile()
     seconds = (peer.train_with_lightning if with_lightning else peer.train)(EPOCHS)
     return len(arrays[1]) / statistics.median(seconds[1:]), peak_memory_mb()
 
@@ -73,12 +77,12 @@ def gflop_per_image(name, depth):
 
 
 def race(models, depth, arrays, options, peaks):
-    rows, ratios = [], []
+    rows, ratios, rivals = [], [], PEERS | (COMPILED if depth == "off" else {})
     for name, steps in models.items():
         count = BATCH * steps * (1 if options.device == "cpu" else 20)
         job = name, (arrays[0][:count], arrays[1][:count]), options.device
         peers = [
-            in_process(run_peer, *job, {**p, "masking": depth != "off"}) for p in PEERS.values()
+            in_process(run_peer, *job, {**p, "masking": depth != "off"}) for p in rivals.values()
         ]
         speed, memory = in_process(run_lowkey, *job, depth)
         ratios.append(speed / max(rival for rival, _ in peers))
@@ -87,7 +91,7 @@ def race(models, depth, arrays, options, peaks):
         shares = " / ".join(f"{work / peak:.0%}" for peak in peaks)
         used = f"{memory:,.0f} MB, {memory / peers[0][1]:.2f}×"
         rows.append([name, *speeds, f"{ratios[-1]:.2f}×", shares, used])
-    header = [*PEERS, "lowkey", "Against the fastest peer", "Share of peaks", "Peak memory"]
+    header = [*rivals, "lowkey", "Against the fastest peer", "Share of peaks", "Peak memory"]
     print_table([f"Images a second, depth {depth}", *header], rows)
     print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f}×\n", flush=True)
 

@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lowkey.audit.calibration import fit_calibration
+from lowkey.audit.calibration import Calibration, fit_calibration
 from lowkey.audit.lbfgs import minimise
 from lowkey.audit.metrics import score
+from lowkey.audit.noise import Noise
 from lowkey.audit.suspects import judge_labels
 from lowkey.decay import auto_beta, confidence_penalty, output_decay
 from lowkey.models.pretrained import NormalizedHead
@@ -79,6 +80,21 @@ def test_leaving_out_confused_labels_helps_unless_a_person_has_vouched_for_them(
     heads = [fit(features[:800], labels, **each)[0] for each in options]
     plain, resisting, vouched = (score(h(features[800:]), truth[800:])["accuracy"] for h in heads)
     assert resisting > max(plain, vouched) + 0.02
+
+
+def test_a_folds_own_labels_have_no_say_in_which_labels_it_trains_on():
+    features, labels = clusters(300, 3, spread=3)
+    held_out = (torch.arange(300) // 3 % 5)[:, None] == torch.arange(5)
+    loss = regression.Loss(0.0, "l2", 0.0, 0.0, weight_decay=1e-3)
+    calibration = Calibration(1.0, Noise.uniform(0.3, 3))
+
+    def doubted(labels):
+        problem = regression.Problem(F.normalize(features - features.mean(0)), labels, 3)
+        return fitting._doubted_in_folds(problem, held_out, held_out.any(1), loss, calibration)
+
+    before, after = doubted(labels), doubted(labels.where(~held_out[:, 0], 0))
+    assert before[:, 0].any() and torch.equal(before[:, 0], after[:, 0])
+    assert not torch.equal(before[:, 1], after[:, 1])
 
 
 def test_resisting_noise_changes_nothing_on_clean_labels():
