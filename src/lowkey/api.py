@@ -11,7 +11,7 @@ from lowkey.config.recipes import choose_config, describe, recipe_name
 from lowkey.config.schema import Config
 from lowkey.config.settings import apply_settings, read_recipe, stored_config, to_settings
 from lowkey.data.sources import Source, open_source
-from lowkey.devices import pick_device
+from lowkey.devices import own_precision, pick_device
 from lowkey.errors import Interrupted, UsageError, resume_command
 from lowkey.models.custom import Factory, factory_for, is_custom, name_factories
 from lowkey.report.page import write_report
@@ -35,6 +35,7 @@ from lowkey.training.world import join_world
 PathLike = str | os.PathLike[str]
 
 
+@own_precision()
 def train(
     data: object = None,
     *,
@@ -57,6 +58,7 @@ def train(
     return load(folder, config.train.device, model if is_custom(config.model.name) else None)
 
 
+@own_precision()
 def resume(
     path: PathLike,
     data: object = None,

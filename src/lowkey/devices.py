@@ -99,6 +99,18 @@ def keeping_freed_memory() -> Iterator[None]:
 
 
 @contextmanager
+def own_precision() -> Iterator[None]:
+    """Suspend the caller's autocast and default type, which would change lowkey's arithmetic."""
+    with ExitStack() as stack:
+        if (default := torch.get_default_dtype()) != torch.float32:
+            torch.set_default_dtype(torch.float32)
+            stack.callback(torch.set_default_dtype, default)
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+@contextmanager
 def repeatable_kernels(device: torch.device) -> Iterator[None]:
     """Leave the caller's random state alone, and ask cuDNN for the same sums every time."""
     cudnn = torch.backends.cudnn

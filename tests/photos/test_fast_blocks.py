@@ -1,3 +1,4 @@
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -69,5 +70,18 @@ def test_predict_repeats_the_runs_scores_and_is_near_the_plain_network(precision
     images = shapes["test"][0]
     scored = run.calibrated(Run(run.path).predictions("test").logits).softmax(1)
     torch.testing.assert_close(run.predict(images), scored, atol=1e-3, rtol=0)
+    assert torch.equal(pickle.loads(pickle.dumps(run)).predict(images), run.predict(images))
     exact = replace(run, precision="float32").predict(images)
     torch.testing.assert_close(exact, scored, atol=0.03, rtol=0)
+
+
+@needs_bfloat16
+def test_a_network_of_ones_own_predicts_in_float32_and_says_so(shapes, tmp_path):
+    flags = {"image_size": 48, "epochs": 1, "device": "cpu", "out": tmp_path / "run"}
+
+    def build(classes):
+        return TimmNetwork(network().backbone, 64, ModelSpec("", classes))
+
+    run = lowkey.train(shapes, model=build, **flags)
+    assert run.summary["precision"] == "bfloat16"
+    assert Run(run.path).description["precision"] == "float32"

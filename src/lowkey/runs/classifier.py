@@ -33,7 +33,13 @@ from lowkey.data.loading import Dataset, load_images
 from lowkey.data.related import with_related
 from lowkey.data.sources import Source, open_source
 from lowkey.data.view import View
-from lowkey.devices import inference_batch_size, keeping_freed_memory, pick_device, pick_dtype
+from lowkey.devices import (
+    inference_batch_size,
+    keeping_freed_memory,
+    own_precision,
+    pick_device,
+    pick_dtype,
+)
 from lowkey.diagnostics.layers import convolutions
 from lowkey.errors import UsageError
 from lowkey.files import write_bytes, write_json
@@ -77,6 +83,10 @@ class Classifier:
     def __repr__(self) -> str:
         return f"<Classifier {self.spec.name}, {len(self.classes)} classes, in {self.path}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Packed weights cannot be pickled, and a copy makes its own."""
+        return {name: value for name, value in vars(self).items() if name != "_folded"}
+
     @property
     def summary(self) -> records.Summary:
         return Run(self.path).summary
@@ -89,6 +99,7 @@ class Classifier:
         rows = [answer.probabilities for answer in self._answers(inputs)]
         return torch.stack(rows) if rows else torch.empty(0, len(self.classes))
 
+    @own_precision()
     def unfamiliarity(self, inputs: Pictures) -> Tensor:
         """A score for each input, which is above 1 for one unlike the training images."""
         if self.familiar is None:
@@ -120,6 +131,7 @@ class Classifier:
         for results in self.map_batches(answers, batches, operator.length_hint(inputs)):
             yield from results
 
+    @own_precision()
     def evaluate(
         self, data: object, split: str | None = None, path_column: str = "", label_column: str = ""
     ) -> dict[str, Any]:
@@ -202,7 +214,7 @@ class Classifier:
     @property
     def dtype(self) -> torch.dtype:
         """In which predictions multiply: bfloat16 only where the run did, and it is faster here."""
-        is_fast = self.precision == "bfloat16" and has_plain_blocks(self.model)
+        is_fast = self.precision == "bfloat16" and self._has_fast_blocks
         return pick_dtype("auto", self.device) if is_fast else torch.float32
 
     def save(self) -> None:
@@ -267,9 +279,13 @@ class Classifier:
         # Anything else of three dimensions is a batch of grey pictures.
         return inputs.shape[2] in (1, 3, 4) or len(inputs) == self.view.channels
 
+    @property
+    def _has_fast_blocks(self) -> bool:
+        return not is_custom(self.spec.name) and has_plain_blocks(self.model)
+
     @cached_property
     def _folded(self) -> nn.Module:
-        if not is_custom(self.spec.name) and has_plain_blocks(self.model):
+        if self._has_fast_blocks:
             model: nn.Module = with_fast_blocks(self.model, self.dtype, self.spec.pooled_blocks)
         else:
             model = copy_of(self.model).eval()
@@ -318,6 +334,7 @@ def _keep_features(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         _read.parts.append(inputs[0])
 
 
+@own_precision()
 def load(
     path: Path | str, device: str | torch.device = "auto", model: str | Factory | None = None
 ) -> Classifier:

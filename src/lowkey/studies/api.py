@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lowkey.config.settings import read_recipe, to_settings
+from lowkey.devices import own_precision
 from lowkey.errors import UsageError
 from lowkey.models.custom import Factory, name_factories
 from lowkey.studies.comparison import plan_comparison
@@ -15,6 +16,7 @@ from lowkey.studies.variants import grid, parse_variant
 from lowkey.studies.workers import Worker
 
 
+@own_precision()
 def compare(
     data: object = None,
     *,
