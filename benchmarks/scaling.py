@@ -70,6 +70,7 @@ def head_cost(images, classes, width, device):
     import torch
 
     from lowkey.decay import auto_beta
+    from lowkey.devices import pick_dtype
     from lowkey.models.pretrained import NormalizedHead
     from lowkey.training.head import fit_head
     from lowkey.training.plan import TUNED_FACTORS
@@ -77,8 +78,8 @@ def head_cost(images, classes, width, device):
     train, (features, labels) = clusters(images, classes, width)
     model = torch.nn.ModuleDict({"head": NormalizedHead(width, classes)}).to(device)
     betas = [factor * auto_beta(classes) for factor in TUNED_FACTORS["head"]]
-    started = time.perf_counter()
-    fit_head(model, *train, torch.arange(images), betas=betas, resist_noise=True)
+    started, dtype = time.perf_counter(), pick_dtype("auto", torch.device(device))
+    fit_head(model, *train, torch.arange(images), betas=betas, resist_noise=True, dtype=dtype)
     cost, predicted = cost_since(started), model.head(features.to(device)).argmax(1).cpu()
     return f"{cost}, {(predicted == labels).float().mean():.1%}"
 

@@ -154,7 +154,7 @@ def test_identical_images_give_even_odds():
     [
         (60, {}),
         (300, {"WIDE": 12}),
-        (300, {"LARGE": 0, "pick_dtype": lambda *_: torch.bfloat16}),
+        (300, {"LARGE": 0}),
     ],
     ids=["fewer images than features", "two folds at a time", "bfloat16"],
 )
@@ -167,7 +167,7 @@ def test_every_fold_reaches_the_minimum_of_its_own_images(
     features, labels = clusters(count, 6, spread=3, width=100)
     features[1] = features[0]
     directions = F.normalize(features - 10)
-    problem = regression.Problem(directions, labels, 6)
+    problem = regression.Problem(directions, labels, 6, torch.bfloat16)
     trained_on = torch.rand(count, 3) < 0.7
     loss = regression.Loss(0.5, "l2", 0.0, 0.0, 0.3, 0.003, assumed_noise)
     solved = problem.solve(trained_on, loss, problem.zeros(3))

@@ -152,6 +152,7 @@ def fit_frozen(classifier: Classifier, frozen: FrozenFeatures, plan: Plan, start
         resist_noise=training.loss.resist_noise,
         reviewed=plan.corrections.reviewed("train", train),
         seed=training.train.seed,
+        dtype=training.dtype,
     )
     out_of_fold = Scored(train, head.out_of_fold_logits, features, head.judged)
     seconds = time.perf_counter() - started

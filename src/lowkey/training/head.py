@@ -48,6 +48,7 @@ def fit_head(
     resist_noise: bool = False,
     reviewed: Tensor | None = None,
     seed: int = 0,
+    dtype: torch.dtype = torch.float32,
 ) -> HeadFit:
     """Choose among the `betas`, and a weight decay if none is given, then fit on all images.
 
@@ -60,7 +61,7 @@ def fit_head(
     head.centre.copy_(features.mean(0))
     level = "batch-mean" if level == "epoch-mean" else level  # the batch is the whole set
     loss = Loss(level, penalty, label_smoothing, confidence_penalty)
-    problem = Problem(head.directions(features), labels.to(device), classes)
+    problem = Problem(head.directions(features), labels.to(device), classes, dtype)
 
     fold_of = stratified_folds(labels, groups, FOLDS, seed)
     held_out = fold_of[:, None] == fold_of.unique()

@@ -10,14 +10,13 @@ from torch import Tensor
 from lowkey import decay
 from lowkey.audit.lbfgs import minimise
 from lowkey.audit.softmax import softmax
-from lowkey.devices import pick_dtype
 
 BIAS_INPUT = 0.3  # the bias is the weight of this constant feature, and decays like the others
 # Of the loss, by whether the problem is large. Few images leave flat directions, which settle late.
 TOLERANCE = {False: 1e-5, True: 1e-4}
 CHUNK_LOGITS = 2**21
 WIDE = 256  # logits an image. Folds share a product up to that, since a narrow one is slow.
-LARGE = 10**8  # images times weights, from which a CPU multiplies in bfloat16 if it can
+LARGE = 10**8  # images times weights, from which a CPU multiplies in the run's precision
 
 
 @dataclass(frozen=True)
@@ -75,14 +74,15 @@ class Loss:
 class Problem:
     """Fits several folds at once. Weights are (features, folds, classes), along `axes`."""
 
-    def __init__(self, directions: Tensor, labels: Tensor, classes: int) -> None:
+    def __init__(
+        self, directions: Tensor, labels: Tensor, classes: int, dtype: torch.dtype = torch.float32
+    ) -> None:
         inputs = F.pad(directions, (0, 1), value=BIAS_INPUT)
         self.variances, self.axes = _principal_axes(inputs)
         self.inputs: Tensor = inputs @ self.axes
         self.labels, self.classes = labels, classes
         is_large = self.inputs.numel() * classes >= LARGE
-        precision = "auto" if is_large and inputs.is_cpu else "float32"
-        self.rounded = self.inputs.to(pick_dtype(precision, inputs.device))
+        self.rounded = self.inputs.to(dtype) if is_large and inputs.is_cpu else self.inputs
         self.tolerance = TOLERANCE[is_large]
 
     def zeros(self, folds: int) -> Tensor:
