@@ -134,7 +134,8 @@ def _grey(pixels: Tensor) -> Tensor:
     if pixels.shape[1] == 1:
         return pixels.clone()
     red, green, blue = pixels.chunk(3, dim=1)
-    return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2]).round_()
+    grey = (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
+    return grey.add_(0.5).floor_()  # a half rounds up, as in Pillow
 
 
 def _blend(pixels: Tensor, base: Tensor, factor: Tensor) -> Tensor:

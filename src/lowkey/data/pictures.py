@@ -22,7 +22,7 @@ Pixels: TypeAlias = NDArray[np.uint8]
 Levels: TypeAlias = tuple[float, float] | None
 
 MAX_PIXELS = 250_000_000  # phones reach 200 million
-LUMA = (0.299, 0.587, 0.114)
+LUMA = (19595 / 2**16, 38470 / 2**16, 7471 / 2**16)  # as in Pillow; exact in float32
 
 # Named, because Pillow would otherwise hand a disguised PostScript file to an interpreter.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")
