@@ -66,7 +66,9 @@ def trained(folder, channels, **flags):
 
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory, vit_weights):
-    flags = {"model": "timm/test_vit", "image_size": 32, "set": {"model.weights": vit_weights}}
+    # Exports are float32, and only a run in float32 predicts exactly as they do.
+    settings = {"model.weights": vit_weights, "train.precision": "float32"}
+    flags = {"model": "timm/test_vit", "image_size": 32, "set": settings}
     classifier = trained(tmp_path_factory.mktemp("photos"), 3, **flags)
     assert classifier.temperature != 1
     return classifier
