@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from lowkey.audit.probe import mirroring_is_safe
 from lowkey.config.recipes import view_of
 from lowkey.config.schema import Config
 from lowkey.data import exposure
@@ -26,6 +27,7 @@ class Inputs:
         self.choice = choice  # why the recipe was chosen, if a trial did that
         self.source, self.factories = source, {} if factories is None else factories
         self._loaded: dict[tuple[object, ...], Dataset] = {}
+        self._mirrorable: dict[int, bool] = {}  # by the id of a loaded data set
 
     def dataset(self, config: Config) -> Dataset:
         view, name = view_of(config, self.source), config.model.name
@@ -45,3 +47,10 @@ class Inputs:
             self._loaded[key] = with_related(dataset) if data.groups == "related" else dataset
             self._loaded[key].print_warnings()
         return self._loaded[key]
+
+    def can_mirror(self, config: Config) -> bool:
+        """Asked once for all the runs of a study, since the probe takes most of a second."""
+        dataset = self.dataset(config)
+        if id(dataset) not in self._mirrorable:
+            self._mirrorable[id(dataset)] = mirroring_is_safe(dataset.splits["train"])
+        return self._mirrorable[id(dataset)]

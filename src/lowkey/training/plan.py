@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from lowkey.audit.probe import mirroring_is_safe
 from lowkey.config.schema import (
     AugmentConfig,
     Config,
@@ -117,7 +116,7 @@ def resolve(config: Config, inputs: Inputs, folder: Path) -> Plan:
 
     training = settle(config, spec.classes)
     if training.augment.flip == "auto":
-        is_safe = model.mode != "head" and mirroring_is_safe(dataset.splits["train"])
+        is_safe = model.mode != "head" and inputs.can_mirror(config)
         augment = replace(training.augment, flip="alternate" if is_safe else "off")
         training = replace(training, augment=augment)
 
