@@ -65,8 +65,9 @@ def fit_calibration(
     A model that was `taught` the labels' posterior has learned fewer of their mistakes.
     Images of one of the `groups` are related, and so weaker evidence of noise.
     """
-    apart = margins_of(*_thinned(logits, labels, groups))
+    thinned = _thinned(logits, labels, groups)
     margins, labels = margins_of(logits, labels)
+    apart = margins_of(*thinned) if thinned else (margins, labels)
     if not len(apart[1]):
         return Calibration(1.0, known)
     fits = [plain := _fit_temperature(margins, labels, None)]
@@ -126,15 +127,15 @@ def log_likelihood(labels: Tensor, noise: Noise | None) -> Callable[[Tensor], Te
     return lambda logits: (softmax(logits) * chances).sum(1).log().double().sum()
 
 
-def _thinned(logits: Tensor, labels: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor]:
-    """As many images of each group as count as independent.
+def _thinned(logits: Tensor, labels: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    """As many images of each group as count as independent, or None if all do.
 
     A model that misjudges six shots of one object has made one mistake, and not a pattern. Each
     group shrinks by the design effect of survey statistics: how much groups inflate the variance
     of the errors' mean size. That is 1 where labels go wrong image by image.
     """
     if groups is None or not len(groups):
-        return logits, labels
+        return None
     _, group_of, sizes = groups.unique(return_inverse=True, return_counts=True)
     own = logits.gather(1, labels[:, None].to(logits.device))[:, 0]
     errors = (logits.amax(1) - own).cpu().double().nan_to_num(0, 0, 0)
@@ -143,7 +144,7 @@ def _thinned(logits: Tensor, labels: Tensor, groups: Tensor | None) -> tuple[Ten
     order = group_of.argsort(stable=True)
     rank = (torch.arange(len(order)) - (sizes.cumsum(0) - sizes)[group_of[order]])[order.argsort()]
     kept = rank < (sizes / effect.clamp(min=1)).round().clamp(min=1)[group_of]
-    return (logits, labels) if kept.all() else (logits[kept], labels[kept])
+    return None if kept.all() else (logits[kept], labels[kept])
 
 
 def _evident_noise(

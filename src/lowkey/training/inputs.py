@@ -48,9 +48,8 @@ class Inputs:
             self._loaded[key].print_warnings()
         return self._loaded[key]
 
-    def can_mirror(self, config: Config) -> bool:
+    def can_mirror(self, dataset: Dataset) -> bool:
         """Asked once for all the runs of a study, since the probe takes most of a second."""
-        dataset = self.dataset(config)
         if id(dataset) not in self._mirrorable:
             self._mirrorable[id(dataset)] = mirroring_is_safe(dataset.splits["train"])
         return self._mirrorable[id(dataset)]

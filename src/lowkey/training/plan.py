@@ -116,7 +116,7 @@ def resolve(config: Config, inputs: Inputs, folder: Path) -> Plan:
 
     training = settle(config, spec.classes)
     if training.augment.flip == "auto":
-        is_safe = model.mode != "head" and inputs.can_mirror(config)
+        is_safe = model.mode != "head" and inputs.can_mirror(dataset)
         augment = replace(training.augment, flip="alternate" if is_safe else "off")
         training = replace(training, augment=augment)
 
